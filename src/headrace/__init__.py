@@ -1,0 +1,1 @@
+"""Run mixture-of-experts models far larger than the graphics card."""

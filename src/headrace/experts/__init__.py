@@ -1,0 +1,1 @@
+"""Where experts lie: the host store, the card's cache, the ring, and lanes."""

@@ -1,0 +1,1 @@
+"""Model files: GGUF, safetensors, block types and the tokenizer."""

@@ -1,0 +1,46 @@
+"""The types that a tensor's values are stored in. A row is a run of blocks."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class BlockType:
+    name: str
+    id: int  # in GGUF files
+    values: int  # per block
+    size: int  # bytes per block
+
+    def nbytes(self, values: int) -> int:
+        assert values % self.values == 0, f"{values} values do not fill {self.name} blocks"
+        return values // self.values * self.size
+
+
+F32 = BlockType("F32", 0, 1, 4)
+F16 = BlockType("F16", 1, 1, 2)
+BF16 = BlockType("BF16", 30, 1, 2)
+
+BLOCK_TYPES = {
+    block.name: block
+    for block in (
+        F32,
+        F16,
+        BF16,
+        BlockType("Q2_0", 42, 64, 18),
+        BlockType("Q4_0", 2, 32, 18),
+        BlockType("Q5_0", 6, 32, 22),
+        BlockType("Q5_1", 7, 32, 24),
+        BlockType("Q8_0", 8, 32, 34),
+        BlockType("Q3_K", 11, 256, 110),
+        BlockType("Q4_K", 12, 256, 144),
+        BlockType("Q5_K", 13, 256, 176),
+        BlockType("Q6_K", 14, 256, 210),
+        BlockType("IQ1_M", 29, 256, 56),
+        BlockType("IQ2_XXS", 16, 256, 66),
+        BlockType("IQ2_XS", 17, 256, 74),
+        BlockType("IQ2_S", 22, 256, 82),
+        BlockType("IQ3_XXS", 18, 256, 98),
+        BlockType("IQ3_S", 21, 256, 110),
+        BlockType("IQ4_NL", 20, 32, 18),
+        BlockType("IQ4_XS", 23, 256, 136),
+    )
+}

@@ -1,0 +1,1 @@
+"""Triton and CUDA C kernels, each beside its launcher."""

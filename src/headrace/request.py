@@ -1,0 +1,148 @@
+"""What goes into the engine and what comes out: token ids and plain values, no tensors."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from headrace.errors import HeadraceError
+
+MAX_TOP_LOGPROBS = 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How the next token is drawn. The defaults change nothing about the model's distribution.
+
+    Bias and penalties come first, then top-k, top-p and min-p, then the temperature (0 takes the likeliest token).
+    Penalties count the generated tokens only. Without a seed, each request draws its own.
+    """
+
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        ranges = {
+            "temperature": (0, 100),
+            "top_k": (0, 2**31 - 1),
+            "top_p": (0, 1),
+            "min_p": (0, 1),
+            "presence_penalty": (-100, 100),
+            "frequency_penalty": (-100, 100),
+            "repetition_penalty": (0.01, 100),
+        }
+        for name, (low, high) in ranges.items():
+            if not low <= (value := getattr(self, name)) <= high:
+                raise HeadraceError(f"{name} is {value}, but must be between {low} and {high}")
+        if not all(math.isfinite(bias) for bias in self.logit_bias.values()):
+            raise HeadraceError("logit_bias must hold finite numbers")
+
+
+class Constraint(Protocol):
+    """A grammar's state. The engine calls it from its own thread."""
+
+    def allowed(self) -> bytes | None:
+        """Bit i (lowest bit of a byte first) is set if token i may come next. None allows every token."""
+
+    def advance(self, token: int) -> None: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    prompt: Sequence[int]
+    max_tokens: int | None = None  # the context's end is always a limit too
+    sampling: Sampling = field(default_factory=Sampling)
+    stop_tokens: frozenset[int] = frozenset()
+    constraint: Constraint | None = None
+    top_logprobs: int | None = None  # None: no log-probabilities; 0: those of the chosen tokens alone
+    checkpoints: Sequence[int] = ()  # prompt lengths that a later request is likely to share
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Sent when the engine starts on a prompt, and as it reads on."""
+
+    cached_tokens: int  # taken from the prefix cache
+    read_tokens: int  # so far, the cached ones included
+
+
+@dataclass(frozen=True)
+class Token:
+    """One generated token. A stop token is not sent."""
+
+    id: int
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finish:
+    """The last event of every request."""
+
+    reason: Literal["stop", "length", "cancelled", "error"]
+    error: Exception | None = None
+    cached_tokens: int = 0
+    prompt_s: float = 0.0
+    decode_s: float = 0.0
+    drafted: int = 0
+    accepted: int = 0
+
+
+Event = Progress | Token | Finish
+
+
+@dataclass(frozen=True, kw_only=True)
+class LaneStatus:
+    device: str
+    budget_bytes: int
+    dense_bytes: int
+    context_bytes: int
+    cache_bytes: int
+    link_bytes: int  # since the start
+    lookups: int  # of experts in decode, since the start
+    hits: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Status:
+    fault: str | None  # set once the engine can run nothing more, as after a CUDA fault
+    stalled_s: float  # how long it has had work without making progress
+    running: int
+    waiting: int
+    host_bytes: int
+    prefix_cache_bytes: int
+    lanes: Sequence[LaneStatus]
+
+
+class Job(Protocol):
+    def cancel(self) -> None:
+        """Stop soon. Safe from any thread, and after the end."""
+
+
+class Generator(Protocol):
+    """The engine, as the server sees it. Every method is safe from any thread and returns at once."""
+
+    @property
+    def context(self) -> int: ...
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of logits, which padding can make larger than the tokenizer's vocabulary."""
+
+    @property
+    def parallel(self) -> int: ...
+
+    def submit(self, request: Request, deliver: Callable[[Event], None]) -> Job:
+        """Queue a request, or raise HeadraceError. `deliver` runs on the engine's thread and must be quick."""
+
+    def status(self) -> Status: ...
+
+    def placement(self) -> Sequence[bytes]:
+        """For each layer, a byte per expert: 0 if it is only in host RAM, else 1 + the lane that caches it."""

@@ -1,0 +1,64 @@
+"""Everything that a user can set about how a model runs."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, get_args
+
+from headrace.errors import HeadraceError
+
+DEFAULT_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
+MAX_PARALLEL = 8
+MAX_DRAFTS = 7
+
+Precision = Literal["auto", "float32"]
+Split = Literal["off", "routing", "all"]
+KeyValueType = Literal["fp16", "int8"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """Each field is the command-line flag of the same name. Sizes are in bytes. None leaves the choice to the plan."""
+
+    device: str = "auto"
+    vram: int | None = None
+    context: int | None = None
+    chunk: int | None = None
+    precision: Precision = "auto"
+    expert_cache: int | None = None
+    ring: int | None = None
+    split_activations: Split | None = None
+    kv: KeyValueType | None = None
+    kv_resident: int | None = None
+    parallel: int = 1
+    spec: int = 3
+    mtp: Path | None = None
+    prefix_cache: int = 0
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
+            raise HeadraceError(f"--device is {self.device!r}, but must be auto, cpu or cuda:N")
+        self._one_of("precision", get_args(Precision))
+        self._one_of("split_activations", get_args(Split))
+        self._one_of("kv", get_args(KeyValueType))
+        for name in ("vram", "context", "chunk", "ring"):
+            self._within(name, 1)
+        for name in ("expert_cache", "kv_resident", "prefix_cache"):
+            self._within(name, 0)
+        self._within("parallel", 1, MAX_PARALLEL)
+        self._within("spec", 0, MAX_DRAFTS)
+
+    def _one_of(self, name: str, choices: tuple[str, ...]) -> None:
+        if (value := getattr(self, name)) is not None and value not in choices:
+            raise HeadraceError(f"{_flag(name)} is {value!r}, but must be one of {', '.join(choices)}")
+
+    def _within(self, name: str, low: int, high: int | None = None) -> None:
+        if (value := getattr(self, name)) is None:
+            return
+        if not isinstance(value, int) or value < low or (high is not None and value > high):
+            bounds = f"of at least {low}" if high is None else f"from {low} to {high}"
+            raise HeadraceError(f"{_flag(name)} is {value!r}, but must be a whole number {bounds}")
+
+
+def _flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
