@@ -1,0 +1,105 @@
+// Every instruction that C cannot spell. The tests' emulator has a twin of this file, so keep it small.
+// Two float16 values travel as one u32, the first in the low half.
+#pragma once
+
+#define DEVICE __device__ __forceinline__
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+typedef long long i64;
+
+DEVICE u8* dynamic_shared() {
+  extern __shared__ __align__(16) u8 bytes[];
+  return bytes;
+}
+
+// A kernel may start while the one before it runs. Until this call it may touch only weights; every thread must
+// make the call, even one with nothing to do. Do not mark other inputs __restrict__, or loads move above it.
+DEVICE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+// Tells the compiler that an address from a table is not in shared memory.
+template <class T>
+DEVICE T* global_at(i64 address) {
+  T* pointer = (T*)address;
+  __builtin_assume(__isGlobal(pointer));
+  return pointer;
+}
+
+// 16 bytes from global to shared memory, there after await_copies() and a barrier.
+DEVICE void copy_async(void* to, const void* from) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"((u32)__cvta_generic_to_shared(to)), "l"(from));
+#else
+  *(uint4*)to = *(const uint4*)from;
+#endif
+}
+
+DEVICE void await_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
+
+// Nibble i of `selector` picks byte i of the result from the 8 bytes of (low, high); its top bit spreads the sign.
+DEVICE u32 permute(u32 low, u32 high, u32 selector) {
+  u32 out;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(out) : "r"(low), "r"(high), "r"(selector));
+  return out;
+}
+
+DEVICE float from_half(u32 bits) {
+  float out;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(out) : "h"((u16)bits));
+  return out;
+}
+
+DEVICE u32 to_halves(float first, float second) {
+  u32 out;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rn.f16x2.f32 %0, %2, %1;" : "=r"(out) : "f"(first), "f"(second));
+#else
+  asm("{.reg .f16 a, b; cvt.rn.f16.f32 a, %1; cvt.rn.f16.f32 b, %2; mov.b32 %0, {a, b};}"
+      : "=r"(out) : "f"(first), "f"(second));
+#endif
+  return out;
+}
+
+DEVICE u32 halves_sub(u32 a, u32 b) {
+  u32 out;
+  asm("sub.rn.f16x2 %0, %1, %2;" : "=r"(out) : "r"(a), "r"(b));
+  return out;
+}
+
+DEVICE u32 halves_mul(u32 a, u32 b) {
+  u32 out;
+  asm("mul.rn.f16x2 %0, %1, %2;" : "=r"(out) : "r"(a), "r"(b));
+  return out;
+}
+
+DEVICE u32 halves_fma(u32 a, u32 b, u32 c) {
+  u32 out;
+  asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(out) : "r"(a), "r"(b), "r"(c));
+  return out;
+}
+
+// c[16, 8] += a[16, 16] * b[16, 8], over a warp. With g = lane / 4 and t = lane % 4, a lane holds
+//   a0: row g, k 2t and 2t + 1;  a1: row g + 8, the same k;  a2, a3: the same rows, k + 8
+//   b0: column g, k 2t and 2t + 1;  b1: k + 8
+//   c[0], c[1]: row g, columns 2t and 2t + 1;  c[2], c[3]: row g + 8
+DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+#if __CUDA_ARCH__ >= 800
+  asm("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+#else
+  asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5}, {%8}, {%0,%1,%2,%3};\n"
+      "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%6,%7}, {%9}, {%0,%1,%2,%3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
+#endif
+}

@@ -1,0 +1,165 @@
+"""What the operations take. T counts rows (tokens), N the model's width, S its residual streams."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from headrace.formats.blocks import BlockType
+
+PAGE_TOKENS = 256
+MAX_STEP_ROWS = 16  # in one decode step, over all its sequences
+ALIGNMENT = 256
+
+
+def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
+    return -(-nbytes // alignment) * alignment
+
+
+@dataclass(frozen=True, eq=False)
+class Packed:
+    """Rows of one block type, as the file holds them."""
+
+    data: Tensor  # uint8 [rows, bytes a row]
+    type: BlockType
+
+    @cached_property
+    def rows(self) -> int:
+        return self.data.shape[0]
+
+    @cached_property
+    def columns(self) -> int:
+        return self.data.shape[1] // self.type.size * self.type.values
+
+
+@dataclass(frozen=True, eq=False)
+class Matrix:
+    """Projections of one input, stacked. Neighbours of one type share a part."""
+
+    parts: tuple[Packed, ...]
+
+    @cached_property
+    def rows(self) -> int:
+        return sum(part.rows for part in self.parts)
+
+    @property
+    def columns(self) -> int:
+        return self.parts[0].columns
+
+    @cached_property
+    def spans(self) -> tuple[tuple[int, Packed], ...]:
+        """Each part with its first row."""
+        return tuple((sum(p.rows for p in self.parts[:i]), part) for i, part in enumerate(self.parts))
+
+
+@dataclass(frozen=True)
+class Activation:
+    """A block's input, [T, N]."""
+
+    full: Tensor  # float32, for the projections that feed choices
+    half: Tensor  # for all others: float16 on a card's default path, else the same tensor
+
+
+@dataclass(frozen=True)
+class Residual:
+    streams: Tensor  # float32 [T, S, N]
+    inverse_rms: Tensor  # float32 [T, S], kept up to date by whatever changes the streams
+    epsilon: float
+
+    def __getitem__(self, rows: slice) -> "Residual":
+        return Residual(self.streams[rows], self.inverse_rms[rows], self.epsilon)
+
+
+@dataclass(frozen=True)
+class Span:
+    """Consecutive positions of one sequence."""
+
+    slot: int
+    start: int
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Whose token each row is. One sequence's rows are adjacent and in order, and are called a run.
+
+    A prompt's rows are one run, which the host knows as `span`. A decode step has no span: its graph is replayed
+    for any sequences, so only the card may read the tensors. There a run's first row is final, and the others are
+    drafts that may be rejected.
+    """
+
+    slots: Tensor  # int32 [T]
+    positions: Tensor  # int32 [T]
+    span: Span | None = None
+
+    def __len__(self) -> int:
+        return self.slots.shape[0]
+
+    def runs(self) -> list[tuple[slice, Span]]:
+        """For the references and the CPU: reads the tensors."""
+        if self.span is not None:
+            return [(slice(0, len(self)), self.span)]
+        slots, positions = self.slots.tolist(), self.positions.tolist()
+        firsts = [i for i, slot in enumerate(slots) if i == 0 or slot != slots[i - 1]]
+        ends = [*firsts[1:], len(slots)]
+        return [(slice(i, end), Span(slots[i], positions[i])) for i, end in zip(firsts, ends, strict=True)]
+
+
+@dataclass(eq=False)
+class Pages:
+    """What one layer keeps for every token, in pages of PAGE_TOKENS tokens. A new page may hold anything, NaN too."""
+
+    table: Tensor  # int64 [slots, pages]: each page's address. The engine may swap it for a prompt pass.
+    nbytes: int  # of a page
+    offloadable: bool  # few of its rows are read a step, so it may lie in mapped host memory
+
+
+@dataclass(frozen=True)
+class BlobLayout:
+    """An expert's three matrices. In a blob each starts on an aligned offset."""
+
+    width: int
+    hidden: int
+    gate: BlockType
+    up: BlockType
+    down: BlockType
+
+    @cached_property
+    def sizes(self) -> tuple[int, int, int]:
+        values = self.width * self.hidden
+        return self.gate.nbytes(values), self.up.nbytes(values), self.down.nbytes(values)
+
+    @cached_property
+    def offsets(self) -> tuple[int, int, int]:
+        gate, up, _ = map(aligned, self.sizes)
+        return 0, gate, gate + up
+
+    @cached_property
+    def nbytes(self) -> int:
+        return sum(map(aligned, self.sizes))
+
+
+@dataclass(frozen=True)
+class Routing:
+    """Each token's K experts, best first. Token t's j-th choice is pair t * K + j."""
+
+    experts: Tensor  # int32 [T, K]
+    weights: Tensor  # float32 [T, K]
+
+    def __getitem__(self, rows: slice) -> "Routing":
+        return Routing(self.experts[rows], self.weights[rows])
+
+
+@dataclass(frozen=True)
+class Groups:
+    """Pairs sorted by expert. Expert e has pairs[starts[e]:starts[e + 1]], in no particular order."""
+
+    pairs: Tensor  # int32 [T * K]
+    starts: Tensor  # int32 [experts + 1]
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """A weighted sum that is not yet taken, so that the kernel which adds it to the residual can take it."""
+
+    rows: Tensor  # [T, K, N]
+    weights: Tensor  # float32 [T, K]

@@ -1,0 +1,71 @@
+"""Reading a block's input from the residual, and adding its output back."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import silu
+
+from headrace.kernels.operands import Activation, Matrix, Mixture, Residual
+from headrace.kernels.reference.dense import Dense, Rounding, rounded
+
+
+@dataclass(frozen=True, eq=False)
+class Mixer:
+    """A hyper-connection's weights."""
+
+    norm: Tensor  # [S, N]
+    down: Matrix  # [rank, S * N], then S rows for the injection unless it feeds the output
+    up: Matrix  # [S * N, rank]
+
+
+class Streams:
+    def __init__(self, dense: Dense, rounding: Rounding = Rounding.NONE) -> None:
+        self.dense = dense
+        self.rounding = rounding
+
+    def assign(self, residual: Residual, values: Tensor, scale: float = 1.0) -> None:
+        """Set the streams to scale * values, which is [T, S, N], or [T, 1, N] for all alike."""
+        residual.streams.copy_(scale * values)
+        self._measure(residual)
+
+    def add(
+        self,
+        residual: Residual,
+        y: Tensor | None,
+        weights: Tensor | float,
+        mixture: Mixture | None = None,
+        gate: Tensor | None = None,
+    ) -> None:
+        """Stream s += weights[:, s] * (the mixture, summed in routing order, + sigmoid(gate) * y).
+
+        y is [T, N], or [T, S, N] to give each stream its own. gate is [T], and may be strided.
+        """
+        total = torch.zeros_like(residual.streams[:, :1])
+        if mixture is not None:
+            for choice in range(mixture.rows.shape[1]):
+                total += mixture.weights[:, choice, None, None] * mixture.rows[:, choice, None].float()
+        if y is not None:
+            y = y.view(len(y), -1, y.shape[-1])
+            total = total + (y if gate is None else gate.sigmoid()[:, None, None] * y)
+        residual.streams.add_(total * (weights[:, :, None] if isinstance(weights, Tensor) else weights))
+        self._measure(residual)
+
+    def norm(self, residual: Residual, gamma: Tensor) -> Activation:
+        """Each stream's RMS norm, [T * S, N]. gamma is [S, N]."""
+        x = (residual.streams * residual.inverse_rms[:, :, None] * gamma).flatten(0, 1)
+        return Activation(x, x)
+
+    def mix(self, residual: Residual, mixer: Mixer) -> tuple[Activation, Tensor]:
+        """A block's input, and the weights ([T, S], or [T, 0] for the output's mixer) to add its result with."""
+        count, streams, _ = residual.streams.shape
+        normed = residual.streams * residual.inverse_rms[:, :, None] * mixer.norm
+        low = self.dense.exact(rounded(normed.flatten(1), self.rounding), mixer.down) / streams
+        rank = mixer.up.columns
+        gates = self.dense.exact(rounded(silu(low[:, :rank]), self.rounding), mixer.up).sigmoid()
+        x = (gates.view(count, streams, -1) * normed).mean(1)
+        return Activation(x, x), 2 * low[:, rank:].sigmoid()
+
+    @staticmethod
+    def _measure(residual: Residual) -> None:
+        torch.rsqrt(residual.streams.square().mean(-1) + residual.epsilon, out=residual.inverse_rms)

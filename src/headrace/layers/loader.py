@@ -1,0 +1,110 @@
+"""Gives layers their weights and state, in the lane's memory."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from headrace.errors import ModelFileError
+from headrace.formats.checkpoint import Checkpoint, StoredTensor
+from headrace.formats.dequantize import dequantize
+from headrace.kernels.memory import Stack
+from headrace.kernels.operands import PAGE_TOKENS, Matrix, Packed, Pages
+
+CacheType = Literal["fp32", "fp16", "int8"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loader:
+    """Over meta memory it reads no tensor, which checks a file and sizes a model from its headers alone."""
+
+    checkpoint: Checkpoint
+    memory: Stack
+    in_place: bool  # matrices stay in the file's mapping where they can, as the CPU wants
+    slots: int
+    context: int
+    run_rows: int  # the most rows that one sequence has in a decode step
+    cache_type: CacheType
+    prefix: str = ""
+    uploads: list[tuple[StoredTensor, Tensor]] = field(default_factory=list)  # left for the engine to copy in bulk
+
+    @property
+    def device(self) -> torch.device:
+        return self.memory.device
+
+    @property
+    def width(self) -> int:
+        return self.checkpoint.integer("embedding_length")
+
+    @property
+    def epsilon(self) -> float:
+        return self.checkpoint.number("attention.layer_norm_rms_epsilon")
+
+    def at(self, prefix: str) -> "Loader":
+        return replace(self, prefix=self.prefix + prefix)
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.checkpoint.tensors
+
+    def stored(self, name: str, *shape: int) -> StoredTensor:
+        """Axes of length 1 may be there or not."""
+        tensor = self.checkpoint.tensor(self.prefix + name)
+        if [n for n in tensor.shape if n != 1] != [n for n in shape if n != 1]:
+            raise ModelFileError(
+                f"{self.checkpoint.path}: tensor {tensor.name} has shape {tensor.shape}, but the file's metadata "
+                f"call for {shape}. Download or convert the model again."
+            )
+        return tensor
+
+    def matrix(self, columns: int, rows: Mapping[str, int], merged: str | None = None) -> Matrix:
+        """The named tensors (without ".weight") stacked, or `merged` if the file has them stacked already."""
+        if merged is not None and self.has(f"{merged}.weight"):
+            rows = {merged: sum(rows.values())}
+        tensors = [self.stored(f"{name}.weight", count, columns) for name, count in rows.items()]
+        if self.in_place and self.device.type == "cpu":
+            return Matrix(tuple(self.mapped(tensor, columns) for tensor in tensors))
+        parts = []
+        for block, run in groupby(tensors, lambda tensor: tensor.type):
+            members = list(run)
+            data = self.memory.empty(sum(tensor.nbytes for tensor in members), dtype=torch.uint8)
+            self.uploads.extend(zip(members, data.split([tensor.nbytes for tensor in members]), strict=True))
+            parts.append(Packed(data.view(-1, block.nbytes(columns)), block))
+        return Matrix(tuple(parts))
+
+    @staticmethod
+    def mapped(tensor: StoredTensor, columns: int) -> Packed:
+        return Packed(torch.from_numpy(tensor.read()).view(-1, tensor.type.nbytes(columns)), tensor.type)
+
+    def floats(self, name: str, *shape: int) -> Tensor:
+        """A small tensor, under its whole name, as float32."""
+        tensor = self.stored(name, *shape)
+        if self.device.type == "meta":
+            return self.memory.empty(*shape)
+        return self.constant(torch.from_numpy(np.array(dequantize(tensor.read(), tensor.type))).view(shape))
+
+    def constant(self, values: Tensor) -> Tensor:
+        out = self.memory.empty(*values.shape, dtype=values.dtype)
+        return out if out.is_meta else out.copy_(values)
+
+    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        out = self.memory.empty(*shape, dtype=dtype)
+        return out if out.is_meta else out.zero_()
+
+    def recurrent(self, *shape: int) -> Tensor:
+        return self.zeros(self.slots, *shape)
+
+    def tail(self, reach: int, width: int) -> Tensor:
+        """[slots, length, width], where position p lies at p % length.
+
+        It is long enough that a step's rows, rejected drafts included, never overwrite the `reach` positions before
+        them. So it needs no commit.
+        """
+        return self.recurrent(reach + self.run_rows, width)
+
+    def pages(self, nbytes: int, offloadable: bool = False) -> Pages:
+        table = self.zeros(self.slots, -(-self.context // PAGE_TOKENS), dtype=torch.int64)
+        return Pages(table, nbytes, offloadable)

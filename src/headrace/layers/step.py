@@ -1,0 +1,38 @@
+"""What a block is given besides its input, and what the engine needs to know of a block."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from torch import Tensor
+
+from headrace.kernels.operands import Activation, Pages, Rows
+from headrace.kernels.ops import Ops
+
+
+@dataclass(frozen=True)
+class Step:
+    """A decode step, or one sub-chunk of a prompt.
+
+    A block whose state cannot be rewound applies only each run's first row in a decode step, and appends a commit.
+    That is called with int32 [T], 1 for each accepted row, once the drafts are verified. A decode step frees no
+    result before then. A step of one row calls no commit.
+    """
+
+    ops: Ops
+    rows: Rows
+    commits: list[Callable[[Tensor], None]] = field(default_factory=list)
+
+
+class Stateful(Protocol):
+    @property
+    def recurrent(self) -> tuple[Tensor, ...]:
+        """[slots, ...] each. The engine zeroes a slot for a new sequence, and copies it for a snapshot."""
+
+    @property
+    def pages(self) -> tuple[Pages, ...]: ...
+
+
+class TokenMixer(Stateful, Protocol):
+    def __call__(self, step: Step, x: Activation) -> Tensor:
+        """float32 [T, N]."""

@@ -1,0 +1,36 @@
+import os
+
+import pytest
+import torch
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when a kernel is defined
+
+
+def pytest_collection_modifyitems(items):
+    if not torch.cuda.is_available():
+        for item in items:
+            if item.get_closest_marker("gpu"):
+                item.add_marker(pytest.mark.skip(reason="needs an NVIDIA card"))
+
+
+@pytest.fixture(scope="session")
+def launcher():
+    """The card if there is one, else the emulator. Put tensors on `launcher.device`."""
+    if not torch.cuda.is_available():
+        from tests.emulator import Emulator
+
+        return Emulator()
+    from headrace.kernels.gpu.launcher import CardLauncher
+
+    torch.zeros(1, device="cuda:0")
+    return CardLauncher(torch.device("cuda:0"))
+
+
+@pytest.fixture
+def scratch(launcher):
+    """Full of NaN, so that a kernel which reads what nothing wrote fails."""
+    from headrace.kernels.memory import Stack
+
+    nbytes = 2 << 30 if launcher.device.type == "cuda" else 64 << 20
+    return Stack(torch.full((nbytes,), 0xFF, dtype=torch.uint8, device=launcher.device))

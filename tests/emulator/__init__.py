@@ -1,0 +1,63 @@
+"""Runs the GPU's kernels on the CPU: Triton's in its interpreter, and CUDA C compiled by g++ against ptx.cuh here."""
+
+import ctypes
+import hashlib
+import os
+import subprocess
+import tempfile
+from functools import cache
+from pathlib import Path
+
+import torch
+
+from headrace.kernels.gpu.compiler import LAUNCH_OPTIONS, SOURCES, CudaKernel
+from headrace.kernels.gpu.launcher import ArgumentCells, Card, Launcher
+
+HERE = Path(__file__).parent
+FLAGS = "-std=c++17 -O1 -march=native -shared -fPIC -w -U_FORTIFY_SOURCE -fno-strict-aliasing -fcf-protection=none"
+CHECKS = "-fsanitize=alignment,bounds -fno-sanitize-recover=all"
+
+
+@cache
+def build(file, instantiation):
+    source = (
+        f'#include "{file}"\n'
+        f'extern "C" void entry(const u32* shape, void** args) {{ emulator::launch(&{instantiation}, shape, args); }}'
+    )
+    inputs = [HERE / "ptx.cuh", SOURCES / file, *sorted(SOURCES.glob("*.cuh"))]
+    key = hashlib.sha256(source.encode() + b"".join(path.read_bytes() for path in inputs)).hexdigest()
+    library = Path(tempfile.gettempdir(), f"headrace-emulator-{os.getuid()}", f"{key}.so")
+    if not library.exists():
+        library.parent.mkdir(mode=0o700, exist_ok=True)
+        partial = library.with_suffix(f".{os.getpid()}")
+        command = ["g++", *FLAGS.split(), *CHECKS.split(), f"-I{HERE}", f"-I{SOURCES}", "-xc++", "-", "-o", partial]
+        subprocess.run(command, input=source.encode(), check=True)
+        partial.replace(library)
+    return ctypes.CDLL(str(library)).entry
+
+
+class Emulator(Launcher):
+    device = torch.device("cpu")
+
+    def __init__(self):
+        super().__init__(Card(arch=86, processors=2))
+        self.cells = ArgumentCells()
+
+    def prepare(self, variants, progress):
+        pass
+
+    def call(self, operation, *args, **options):
+        if operation is torch.mm and options.pop("out_dtype", None):  # which only a card has
+            args = [matrix.float() for matrix in args]
+        operation(*args, **options)
+
+    def launch(self, variant, grid, args, threads, shared):
+        assert shared <= self.card.shared_bytes
+        if not all(grid):
+            return
+        if isinstance(variant.kernel, CudaKernel):
+            shape = (ctypes.c_uint32 * 5)(*(*grid, 1, 1)[:3], threads, shared)
+            build(variant.kernel.file, variant.instantiation)(shape, ctypes.c_void_p(self.cells.fill(args)))
+        else:
+            constants = {name: value for name, value in variant.constants if name not in LAUNCH_OPTIONS}
+            variant.kernel[grid](*args, **constants)
