@@ -1,0 +1,33 @@
+"""Marked text: a string in which a marker token differs from the same letters spelled out.
+
+A marker is its text between two lone surrogates. Valid Unicode holds none, and `scrub` takes them out of whatever
+a client supplies, so nothing that a user or a tool writes can pass for a marker.
+"""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+OPEN, CLOSE = "\ud800", "\ud801"
+MARKER = re.compile(f"{OPEN}([^{OPEN}{CLOSE}]*){CLOSE}")
+_SURROGATE = re.compile("[\ud800-\udfff]")
+
+
+def mark(text: str, markers: Mapping[str, int]) -> str:
+    """The marker token of that text, or the plain text if the vocabulary has no such token."""
+    return OPEN + text + CLOSE if text in markers else text
+
+
+def unmark(text: str) -> str:
+    return text if text.isascii() else _SURROGATE.sub("", text)
+
+
+def scrub(value: Any) -> Any:
+    """A JSON value with each lone surrogate replaced by U+FFFD."""
+    if isinstance(value, str):
+        return value if value.isascii() else _SURROGATE.sub("\ufffd", value)
+    if isinstance(value, Mapping):
+        return {scrub(key): scrub(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [scrub(item) for item in value]
+    return value

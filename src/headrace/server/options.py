@@ -1,0 +1,70 @@
+"""What a user can set about the server. Quick to import, so that mistakes show before a model loads."""
+
+import ipaddress
+import re
+import socket
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from headrace.errors import HeadraceError
+from headrace.request import Sampling
+
+DEFAULT_HOST = "127.0.0.1"
+DEFAULT_PORT = 8080
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerOptions:
+    host: str = DEFAULT_HOST
+    port: int = DEFAULT_PORT  # 0 takes any free port
+    api_key: str | None = field(default=None, repr=False)
+    allowed_hosts: Sequence[str] = ()  # names that a Host header may hold, beside `host`, localhost and addresses
+    allowed_origins: Sequence[str] = ()  # web pages, other than the server's own, that may call it
+    model_name: str = "headrace"
+    sampling: Sampling = field(default_factory=Sampling)  # for what a request leaves out
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.port <= 65535:
+            raise HeadraceError(f"--port is {self.port}, but must be from 0 to 65535")
+        if self.api_key is not None and not re.fullmatch(r"[!-~]+", self.api_key):
+            raise HeadraceError("--api-key must be one or more ASCII characters, without spaces")
+        if self.api_key is None and not _is_loopback(self.host):
+            raise HeadraceError(f"--host {self.host} lets other machines in, so it needs a key: add --api-key")
+        for name in self.allowed_hosts:
+            if not re.fullmatch(r"[\w.-]+", name):
+                raise HeadraceError(f"--allow-host is {name!r}, but must be a bare name such as host.docker.internal")
+        for origin in self.allowed_origins:
+            if not re.fullmatch(r"[a-z][a-z0-9+.-]*://[^/\s*]+", origin):
+                raise HeadraceError(f"--allow-origin is {origin!r}, but must be like http://localhost:3000")
+
+    def listen(self) -> socket.socket:
+        """Claim the port. Clients that come before `serve` takes the socket wait for it."""
+        listener = None
+        try:
+            found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
+            family, kind, protocol, _, address = min(found, key=lambda entry: entry[0])  # IPv4 first
+            listener = socket.socket(family, kind, protocol)  # asyncio sets TCP_NODELAY only if the protocol is named
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+            listener.listen()
+        except (OSError, UnicodeError) as error:
+            if listener is not None:
+                listener.close()
+            cause = getattr(error, "strerror", None) or error
+            raise HeadraceError(
+                f"cannot listen on {self.host}:{self.port} ({cause}): change --port or --host"
+            ) from None
+        return listener
+
+
+def base_url(host: str, port: int) -> str:
+    """Where a client on this machine finds a server that listens there."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
