@@ -1,0 +1,120 @@
+"""Grouped-query attention, with an output gate, query and key norms and a sparse indexer where a model has them."""
+
+import torch
+from torch import Tensor
+
+from headrace.errors import ModelFileError
+from headrace.kernels.operands import PAGE_TOKENS, Activation, Matrix, Packed, Pages
+from headrace.kernels.reference.attention import CacheLayout, Heads, Indexer
+from headrace.layers.loader import Loader
+from headrace.layers.step import Step
+
+CACHE_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "int8": torch.int8}
+
+
+class SelfAttention:
+    def __init__(
+        self,
+        loader: Loader,
+        *,
+        gated: bool,
+        qk_norm: bool,
+        compress_ratio: int = 0,
+        scale: float | None = None,
+        adjacent_pairs: bool = False,
+    ) -> None:
+        file = loader.checkpoint
+        count = file.integer("attention.head_count")
+        shared = file.integer("attention.head_count_kv", count)
+        _require(loader, 0 < shared <= count and count % shared == 0, "head_count must be a multiple of head_count_kv")
+        width = file.integer("attention.key_length", loader.width // count)
+        same = width == file.integer("attention.value_length", loader.width // count)
+        _require(loader, same and width > 0, "key_length and value_length must be equal and above 0")
+        rows = {"attn_q": count * width * (1 + gated), "attn_k": shared * width, "attn_v": shared * width}
+        self.projection = loader.matrix(loader.width, rows, merged="attn_qkv")
+        self.key_value_projection = _rows_from(self.projection, rows["attn_q"])
+        self.output = loader.matrix(count * width, {"attn_output": loader.width})
+        self.index_projection, indexer = _indexer(loader, compress_ratio) if compress_ratio else (None, None)
+        layout = CacheLayout(shared, width, CACHE_TYPES[loader.cache_type])
+        self.heads = Heads(
+            count=count,
+            layout=layout,
+            gated=gated,
+            scale=scale or width**-0.5,
+            epsilon=loader.epsilon,
+            frequencies=_frequencies(loader, width, min(width, indexer.width) if indexer else width),
+            adjacent_pairs=adjacent_pairs,
+            query_norm=loader.floats("attn_q_norm.weight", width) if qk_norm else None,
+            key_norm=loader.floats("attn_k_norm.weight", width) if qk_norm else None,
+            pages=loader.pages(layout.nbytes, offloadable=indexer is not None),
+            indexer=indexer,
+        )
+
+    @property
+    def recurrent(self) -> tuple[Tensor, ...]:
+        return (self.heads.indexer.tail,) if self.heads.indexer else ()
+
+    @property
+    def pages(self) -> tuple[Pages, ...]:
+        return (self.heads.pages, self.heads.indexer.pages) if self.heads.indexer else (self.heads.pages,)
+
+    def __call__(self, step: Step, x: Activation) -> Tensor:
+        indexed = self._indexed(step, x)
+        mixed = step.ops.attention.attend(
+            self.heads, step.rows, step.ops.dense.linear(x.half, self.projection), indexed
+        )
+        return step.ops.dense.linear(mixed, self.output)
+
+    def store(self, step: Step, x: Activation) -> None:
+        """Only cache the rows, for later ones to attend to."""
+        indexed, indexer = self._indexed(step, x), self.heads.indexer
+        raw_keys = indexed[:, -indexer.width :] if indexer and indexed is not None else None
+        keys_values = step.ops.dense.linear(x.half, self.key_value_projection)
+        step.ops.attention.store(self.heads, step.rows, keys_values, raw_keys)
+
+    def _indexed(self, step: Step, x: Activation) -> Tensor | None:
+        return step.ops.dense.precise(x.full, self.index_projection) if self.index_projection else None
+
+
+def _require(loader: Loader, holds: bool, rule: str) -> None:
+    if not holds:
+        raise ModelFileError(f"{loader.checkpoint.path}: its attention keys cannot be run: {rule}")
+
+
+def _rows_from(matrix: Matrix, first: int) -> Matrix:
+    spans = [(start, part) for start, part in matrix.spans if start + part.rows > first]
+    return Matrix(tuple(Packed(part.data[max(0, first - start) :], part.type) for start, part in spans))
+
+
+def _frequencies(loader: Loader, width: int, narrowest: int) -> Tensor:
+    """By transformers' float32 expression: one ulp in a frequency is 0.02 radians at the end of a long context."""
+    turned, base = (
+        loader.checkpoint.integer("rope.dimension_count", width),
+        loader.checkpoint.number("rope.freq_base", 1e4),
+    )
+    _require(loader, 0 < turned <= narrowest and turned % 2 == 0, "rope.dimension_count must be even and fit in a head")
+    _require(loader, base > 0, "rope.freq_base must be above 0")
+    scaling = loader.checkpoint.metadata.get(f"{loader.checkpoint.architecture}.rope.scaling.type", "none")
+    _require(loader, scaling == "none", f"rope.scaling.type is {scaling!r}; use a file without RoPE scaling")
+    return loader.constant(1.0 / base ** (torch.arange(0, turned, 2, dtype=torch.float32) / turned))
+
+
+def _indexer(loader: Loader, ratio: int) -> tuple[Matrix, Indexer]:
+    keys = ("head_count", "key_length", "top_k")
+    heads, width, tokens = (loader.checkpoint.integer(f"attention.indexer.{key}") for key in keys)
+    _require(loader, heads > 0 and width > 0, "indexer.head_count and indexer.key_length must be above 0")
+    _require(
+        loader, ratio <= min(tokens, PAGE_TOKENS), f"compress_ratios must not exceed indexer.top_k or {PAGE_TOKENS}"
+    )
+    dtype = torch.float32 if loader.cache_type == "fp32" else torch.float16
+    return loader.matrix(loader.width, {"indexer.q_proj": heads * width, "indexer.k_proj": width}), Indexer(
+        heads=heads,
+        width=width,
+        ratio=ratio,
+        budget=tokens // ratio,
+        query_norm=loader.floats("indexer.q_norm.weight", width),
+        key_norm=loader.floats("indexer.k_norm.weight", width),
+        dtype=dtype,
+        pages=loader.pages(-(-PAGE_TOKENS // ratio) * width * dtype.itemsize),
+        tail=loader.tail(ratio - 1, width),
+    )
