@@ -1,0 +1,98 @@
+import unicodedata
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from headrace.errors import ModelFileError
+from headrace.formats.open import open_checkpoint
+from headrace.formats.tokenizer import default_sampling, load_tokenizer
+from headrace.request import Sampling
+from tests.tiny import END_OF_TEXT, IM_END, IM_START, tokenizer_keys, write_gguf
+
+
+def build(folder, **changes):
+    keys = tokenizer_keys() | {f"tokenizer.ggml.{key.replace('__', '.')}": value for key, value in changes.items()}
+    return load_tokenizer(open_checkpoint(write_gguf(folder / "m.gguf", keys, {})))
+
+
+@pytest.fixture(scope="module")
+def tokenizer(tmp_path_factory):
+    return build(tmp_path_factory.mktemp("tokenizer"))
+
+
+def test_what_the_keys_say(tokenizer):
+    assert tokenizer.stop_ids == {END_OF_TEXT, IM_END}
+    assert tokenizer.control_ids == {END_OF_TEXT, IM_START, IM_END}
+    assert (tokenizer.bos_text, tokenizer.eos_text, tokenizer.add_bos) == ("<|endoftext|>", "<|im_end|>", False)
+    assert tokenizer.token_bytes(0x80) == b"\x80"
+    assert tokenizer.token_bytes(319) == tokenizer.token_bytes(10**6) == b""  # padding, and past the end
+
+
+def test_markers_come_only_when_asked_for(tokenizer):
+    text = "a<|im_end|></think>"
+    assert tokenizer.encode(text, special=True) == [ord("a"), IM_END, tokenizer.markers["</think>"]]
+    assert tokenizer.encode(text, special=False) == list(text.encode())
+
+
+def test_a_marker_that_merges_can_reach_stays_text(tmp_path):
+    keys = tokenizer_keys()
+    tokens, types = [*keys["tokenizer.ggml.tokens"][:265], "ab"], [*keys["tokenizer.ggml.token_type"][:265], 4]
+    tokenizer = build(tmp_path, tokens=tokens, token_type=types, merges=["a b"])
+    assert tokenizer.encode("ab", special=True) == [265]
+    assert tokenizer.encode("ab", special=False) == list(b"ab")
+
+
+@settings(max_examples=50, derandomize=True, deadline=None)
+@given(text=st.text(st.characters(max_codepoint=0xFFF, exclude_categories=["Cn", "M"])))
+def test_text_survives_the_round_trip(tokenizer, text):
+    assert tokenizer.decode(tokenizer.encode(text, special=False)) == unicodedata.normalize("NFC", text)
+
+
+def test_half_a_surrogate_pair_is_replaced(tokenizer):
+    assert tokenizer.decode(tokenizer.encode("a\ud83d", special=False)) == "a\ufffd"
+
+
+@pytest.mark.parametrize(
+    ("changes", "composed"), [({}, True), ({"normalizer__nfc": False}, False), ({"pre": "refact"}, False)]
+)
+def test_nfc(tmp_path, changes, composed):
+    assert bytes(build(tmp_path, **changes).encode("e\u0301", special=False)).decode() == (
+        "é" if composed else "e\u0301"
+    )
+
+
+@pytest.mark.parametrize(
+    ("pre", "text", "pieces"),
+    [
+        ("qwen35", "สวัสดี नमस्ते I'M 12", ["สวัสดี", " नमस्ते", " I", "'M", " ", "1", "2"]),
+        ("qwen2", "สวัสดี", ["สว", "ัสด", "ี"]),
+        ("llama-bpe", "a 12345\n\n", ["a", " ", "123", "45", "\n\n"]),
+        ("refact", "it's  12", ["it", "'s", "  ", "1", "2"]),
+        ("gpt-2", "it's  12", ["it", "'s", " ", " 12"]),
+    ],
+)
+def test_pre_tokenizers(tmp_path, pre, text, pieces):
+    cuts = build(tmp_path, pre=pre).backend.pre_tokenizer.pre_tokenize_str(text)
+    assert [text[start:end] for _, (start, end) in cuts] == pieces
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"pre": "tekken"}, "pre-tokenizer 'tekken'"),
+        ({"model": "llama"}, "'llama' tokenizer"),
+        ({"merges": ["nothing here"]}, "damaged tokenizer"),
+        ({"token_type": [1]}, "320 tokens, but 1 token types"),
+        ({"eos_token_id": 999}, "eos_token_id is 999"),
+    ],
+)
+def test_unusable_tokenizers(tmp_path, changes, message):
+    with pytest.raises(ModelFileError, match=message):
+        build(tmp_path, **changes)
+
+
+def test_recommended_sampling(tmp_path):
+    keys = {"general.sampling.temp": 0.7, "general.sampling.top_p": 0.95, "general.sampling.top_k": 20}
+    checkpoint = open_checkpoint(write_gguf(tmp_path / "m.gguf", keys, {}))
+    assert default_sampling(checkpoint) == Sampling(temperature=0.7, top_p=0.95, top_k=20)
