@@ -1,0 +1,43 @@
+"""The n-gram embedding's work on the device. Its table stays with the host: see ngram_table.py."""
+
+from torch import Tensor
+
+from headrace.kernels.operands import Packed, Pages, Residual
+from headrace.kernels.reference.ngram import Injection
+from headrace.layers.loader import Loader
+from headrace.layers.ngram_table import NgramHash, positive
+from headrace.layers.step import Step
+
+
+class NgramEmbedding:
+    pages: tuple[Pages, ...] = ()
+
+    def __init__(self, loader: Loader) -> None:
+        checkpoint, width = loader.checkpoint, loader.width
+        hashing = NgramHash(checkpoint)
+        streams, taps = positive(checkpoint, "hyper_connection.count"), positive(checkpoint, "ple.conv_kernel")
+        columns = hashing.heads * positive(checkpoint, "embedding_length_per_layer_input")
+        dilation = hashing.reach + 1
+        self.projection = loader.matrix(columns, {"ple_key": streams * width, "ple_value": width})
+
+        def norm(name: str) -> Tensor:
+            return loader.floats(f"ple_norm_{name}.weight", streams * width).view(streams, width)
+
+        self.injection = Injection(
+            key_norm=norm("key"),
+            query_norm=norm("query"),
+            tap_norm=norm("conv"),
+            taps=loader.floats("ple_conv1d.weight", streams * width, taps),
+            dilation=dilation,
+            tail=loader.tail((taps - 1) * dilation, streams * width),
+        )
+
+    @property
+    def recurrent(self) -> tuple[Tensor, ...]:
+        return (self.injection.tail,)
+
+    def __call__(self, step: Step, residual: Residual, rows: Packed) -> None:
+        """`rows` are the tokens' rows of the table, in order, as NgramTable.read gives them."""
+        dense = step.ops.dense
+        projected = dense.precise(dense.expand(rows).view(len(step.rows), -1), self.projection)
+        step.ops.ngram.inject(residual, projected, self.injection, step.rows)

@@ -1,0 +1,99 @@
+"""The n-gram table. It is far larger than a request's rows of it, so it stays in its file."""
+
+import mmap
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.errors import ModelFileError
+from headrace.formats.checkpoint import Checkpoint
+from headrace.system import ScatteredFile
+
+TABLE = "per_layer_token_embd.weight"
+READERS = 64  # each waits for one page at a time, so this is the depth of the disk's queue
+READER_PAGES = 64  # fewer are not worth waking a thread for
+STEP_ROWS = 512  # up to here a system call for each row is quicker than threads
+
+
+def positive(checkpoint: Checkpoint, key: str) -> int:
+    if not (value := checkpoint.integer(key)):
+        raise ModelFileError(f"{checkpoint.path}: the key {checkpoint.architecture}.{key} must not be 0")
+    return value
+
+
+class NgramHash:
+    """Which rows a token takes: for each n from 2 up, a few heads hash its n-gram into their own ranges of rows."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.reach = positive(checkpoint, "ple.ngram_size") - 1
+        self.heads = self.reach * positive(checkpoint, "ple.heads_per_ngram")
+        self.end_token = checkpoint.integer("ple.eos_token_id")
+        keys = ("ple.layer_multipliers", "ple.head_vocab_sizes", "ple.head_offsets")
+        multipliers, sizes, offsets = map(checkpoint.integers, keys)
+        counts = len(multipliers), len(sizes), len(offsets)
+        if counts != (self.reach + 1, self.heads, self.heads) or not min(sizes, default=0):
+            raise ModelFileError(
+                f"{checkpoint.path}: the keys {', '.join(keys)} do not describe {self.heads} heads over n-grams of up "
+                f"to {self.reach + 1} tokens. Download or convert the model again."
+            )
+        self.table_rows = max(offset + size for offset, size in zip(offsets, sizes, strict=True))
+        self._multipliers = np.array(multipliers, np.uint64)
+        self._sizes = np.array(sizes, np.uint64).reshape(self.reach, -1)
+        self._offsets = np.array(offsets, np.uint64).reshape(self.reach, -1)
+
+    def rows(self, tokens: NDArray[np.integer], before: Sequence[int]) -> NDArray[np.int64]:
+        """[T * heads]. An n-gram does not reach back past an end token or the start: end tokens stand in there."""
+        known = before[max(0, len(before) - self.reach) :]
+        padded = np.array([self.end_token] * (self.reach - len(known)) + list(known), np.uint64)
+        padded = np.concatenate([padded, tokens], dtype=np.uint64, casting="unsafe")
+        hashes = np.empty((len(tokens), self.reach, 1), np.uint64)
+        mixed, earlier = padded[self.reach :] * self._multipliers[0], padded[self.reach - 1 : -1]
+        for back in range(1, self.reach + 1):
+            if back > 1:
+                earlier = np.where(earlier == self.end_token, earlier, padded[self.reach - back : -back])
+            hashes[:, back - 1, 0] = mixed = mixed ^ earlier * self._multipliers[back]
+        return (hashes % self._sizes + self._offsets).view(np.int64).ravel()
+
+
+class NgramTable:
+    """Building one reads only the headers. The file is opened by the first `read`."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.hash = NgramHash(checkpoint)
+        self.heads, self.reach = self.hash.heads, self.hash.reach
+        tensor, columns = checkpoint.tensor(TABLE), checkpoint.integer("embedding_length_per_layer_input")
+        if tensor.shape[1:] != (columns,) or tensor.shape[0] < self.hash.table_rows:
+            raise ModelFileError(
+                f"{checkpoint.path}: tensor {TABLE} has shape {tensor.shape}, but the file's metadata call for at "
+                f"least {self.hash.table_rows} rows of {columns}. Download or convert the model again."
+            )
+        self.type, self.row_bytes = tensor.type, tensor.type.nbytes(columns)
+        (self._extent,) = tensor.extents
+        self._file: ScatteredFile | None = None
+        self._readers = ThreadPoolExecutor(READERS, "ngram")
+
+    def read(self, tokens: NDArray[np.integer], before: Sequence[int], out: NDArray[np.uint8]) -> None:
+        """Fill `out`, [T * heads, row_bytes]. `before` ends with the tokens that precede these, if any do."""
+        extent, rows = self._extent, self.hash.rows(tokens, before)
+        try:
+            file = self._file = self._file or ScatteredFile(extent.path, extent.offset + extent.nbytes)
+            file.check()
+            starts = rows * self.row_bytes + extent.offset
+            if len(rows) <= STEP_ROWS:
+                file.request(starts.tolist(), self.row_bytes)
+            else:
+                self._page_in(file, starts)
+        except OSError as error:
+            raise ModelFileError(f"cannot read {extent.path}: {error.strerror}") from error
+        table = file.bytes[extent.offset :].reshape(-1, self.row_bytes)
+        table.take(rows, axis=0, out=out, mode="clip")  # the default mode copies through a buffer
+
+    def _page_in(self, file: ScatteredFile, starts: NDArray[np.int64]) -> None:
+        """Touch each page once, in order. NumPy frees the GIL while it waits for them."""
+        firsts, lasts = starts // mmap.PAGESIZE, (starts + (self.row_bytes - 1)) // mmap.PAGESIZE
+        pages = np.sort(np.concatenate([firsts, lasts[lasts != firsts]]))
+        pages = pages[np.diff(pages, prepend=-1) != 0]
+        shares = np.array_split(pages * mmap.PAGESIZE, min(READERS, -(-len(pages) // READER_PAGES)))
+        list(self._readers.map(file.bytes.take, shares))
