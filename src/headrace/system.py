@@ -30,3 +30,33 @@ class ScatteredFile:
         """Start reading those of these ranges that are not in the page cache, without waiting for them."""
         for start in starts:
             os.posix_fadvise(self._descriptor, start, nbytes, os.POSIX_FADV_WILLNEED)
+
+
+def processor_flags() -> set[str]:
+    """The x86 instruction sets that the processor has and the kernel has enabled."""
+    lines = _text(Path("/proc/cpuinfo")).splitlines()
+    return next((set(line.split()[2:]) for line in lines if line.startswith("flags")), set())
+
+
+def usable_cores(root: Path = Path("/")) -> int:
+    """How many threads can compute at once: one for each physical core in the affinity mask, within the CPU quota."""
+    cpus = root / "sys/devices/system/cpu"
+    cores = len({_text(cpus / f"cpu{n}/topology/thread_siblings_list") or n for n in os.sched_getaffinity(0)})
+    for line in _text(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        for level in (group, *group.parents):
+            folder = root / "sys/fs/cgroup" / controllers / level
+            names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")  # version 2 has one file, version 1 two
+            limit = " ".join(_text(folder / name) for name in names).split()
+            if len(limit) == 2 and limit[0].isdigit():
+                cores = min(cores, max(1, round(int(limit[0]) / int(limit[1]))))
+    return cores
+
+
+def _text(path: Path) -> str:
+    """Empty where the file is missing or forbidden."""
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

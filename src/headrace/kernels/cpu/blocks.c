@@ -1,0 +1,298 @@
+// Each block type's decoder, written once for all instruction sets. `g` is the number of a group of 16 values.
+#include "blocks.h"
+
+#define NIBBLES 0x0F0F0F0F
+#define PREFETCH_BYTES 2048
+
+// Sets out[k], in the lane of group g, to bytes 4 * k to 4 * k + 3 at `address`, an expression of g.
+#define LOAD_GROUPS(out, first, address)  \
+    do {                                  \
+        EACH(j, 4) {                      \
+            const uint8_t *at[PIECES];    \
+            EACH(l, PIECES) {             \
+                int g = first + 4 * l + j; \
+                at[l] = address;          \
+            }                             \
+            out[j] = load_pieces(at);     \
+        }                                 \
+        transpose(out);                   \
+    } while (0)
+
+// In each lane, the little-endian number of `size` bytes at `index` in its piece.
+INLINE words field(words pieces, words index, int size) {
+    return shuffle(pieces, (index * 0x01010101 + 0x03020100) | (uint32_t)(0x80808080ull << 8 * size));
+}
+
+INLINE words byte_at(const uint8_t *sixteen, words index) { return field(repeat_piece(sixteen), index, 1); }
+INLINE uint16_t short_at(const uint8_t *p) { return p[0] | p[1] << 8; }
+INLINE float half_at(const uint8_t *p) { return half_to_float(short_at(p)); }
+INLINE words spread(words bits) { return (bits & 15) * 0x00204081 & 0x01010101; }  // four bits to four bytes
+
+INLINE Unit centred(Unit u, floats scale, float zero) {
+    u.scale = scale, u.offset = scale * -zero;
+    return u;
+}
+
+// For int8 codes.
+INLINE Unit widened(Unit u, floats scale) {
+    EACH(k, 4) u.codes[k] ^= WIDE_BIAS * 0x01010101u;
+    return centred(u, scale, WIDE_BIAS);
+}
+
+INLINE Unit with_levels(Unit u, const int8_t *levels, floats scale) {
+    EACH(k, 4) u.codes[k] = shuffle(repeat_piece(levels), u.codes[k]);
+    return widened(u, scale);
+}
+
+// Types with several blocks to a unit. Where a row ends inside one, block `last` stands in for those after it: they
+// meet inputs of zero.
+
+// Bytes `index` and on of the first eight of each group's block.
+INLINE words header(const uint8_t *p, int last, int size, words index, int count) {
+    const uint8_t *even[PIECES], *odd[PIECES];
+    EACH(l, PIECES) even[l] = p + least(2 * l, last) * size, odd[l] = p + least(2 * l + 1, last) * size;
+    return field(join_low(load_pieces(even), load_pieces(odd)), lane_numbers() / 2 % 2 * 8 + index, count);
+}
+
+INLINE floats header_half(const uint8_t *p, int last, int size, int index) {
+    return from_halves(header(p, last, size, (words){0} + index, 2));
+}
+
+INLINE Unit nibble_blocks(const uint8_t *p, int last, int size) {
+    Unit u;
+    LOAD_GROUPS(u.codes, 0, p + least(g / 2, last) * size + size - 16);
+    EACH(k, 4) u.codes[k] = u.codes[k] >> lane_numbers() % 2 * 4 & NIBBLES;
+    return u;
+}
+
+INLINE Unit five_bit_blocks(const uint8_t *p, int last, int size) {
+    Unit u = nibble_blocks(p, last, size);
+    words high = header(p, last, size, size - 20 + lane_numbers() % 2 * 2, 2);
+    EACH(k, 4) u.codes[k] |= spread(high >> 4 * k) << 4;
+    return u;
+}
+
+INLINE Unit decode_Q4_0(const uint8_t *p, int last) {
+    return centred(nibble_blocks(p, last, 18), header_half(p, last, 18, 0), 8);
+}
+
+INLINE Unit decode_IQ4_NL(const uint8_t *p, int last) {
+    return with_levels(nibble_blocks(p, last, 18), IQ4_NL_LEVELS, header_half(p, last, 18, 0));
+}
+
+INLINE Unit decode_Q5_0(const uint8_t *p, int last) {
+    return centred(five_bit_blocks(p, last, 22), header_half(p, last, 22, 0), 16);
+}
+
+INLINE Unit decode_Q5_1(const uint8_t *p, int last) {
+    Unit u = five_bit_blocks(p, last, 24);
+    u.scale = header_half(p, last, 24, 0), u.offset = header_half(p, last, 24, 2);
+    return u;
+}
+
+INLINE Unit decode_Q8_0(const uint8_t *p, int last) {
+    Unit u;
+    LOAD_GROUPS(u.codes, 0, p + least(g / 2, last) * 34 + 2 + g % 2 * 16);
+    return widened(u, header_half(p, last, 34, 0));
+}
+
+INLINE Unit decode_Q2_0(const uint8_t *p, int last) {
+    const uint8_t *blocks[PIECES], *codes[PIECES];
+    EACH(l, PIECES) blocks[l] = p + least(l, last) * 18, codes[l] = blocks[l] + 2;
+    // A lane is a 4 x 4 matrix of codes, with a byte to a row. Two swaps transpose it.
+    words x = load_pieces(codes), swap = (x >> 6 ^ x) & 0x00CC00CC;
+    x ^= swap ^ swap << 6;
+    swap = (x >> 12 ^ x) & 0x0000F0F0;
+    x ^= swap ^ swap << 12;
+    Unit u;
+    EACH(k, 4) u.codes[k] = x >> 2 * k & 0x03030303;
+    return centred(u, from_halves(field(load_pieces(blocks), (words){0}, 2)), 1);
+}
+
+// Types with blocks of 256 values, of which a unit takes the groups from `first` on.
+
+INLINE Unit decode_Q3_K(const uint8_t *p, int first) {
+    words g = lane_numbers() + first, low[4], high[4];
+    LOAD_GROUPS(high, first, p + g % 2 * 16);
+    LOAD_GROUPS(low, first, p + 32 + g / 8 * 32 + g % 2 * 16);
+    Unit u;
+    EACH(k, 4) u.codes[k] = (low[k] >> g / 2 % 4 * 2 & 0x03030303) | (high[k] >> g / 2 & 0x01010101) << 2;
+    words scale = (byte_at(p + 94, 2 + g % 8) >> g / 8 * 4 & 15) | (byte_at(p + 94, 10 + g % 4) >> g / 4 * 2 & 3) << 4;
+    return centred(u, half_at(p + 108) * to_floats(scale - 32), 4);
+}
+
+// One of eight 6-bit scales (which = 0) or minimums (1).
+INLINE floats six_bits(const uint8_t *p, words g, int which) {
+    words early = byte_at(p, 4 + 4 * which + g / 2 % 4), late = byte_at(p, 12 + g / 2 % 4);
+    return to_floats(choose(g < 8, early & 63, (late >> 4 * which & 15) | (early >> 2 & 0x30)));
+}
+
+INLINE Unit nibbles_with_minimums(const uint8_t *p, int first, int start) {
+    words g = lane_numbers() + first;
+    Unit u;
+    LOAD_GROUPS(u.codes, first, p + start + g / 4 * 32 + g % 2 * 16);
+    EACH(k, 4) u.codes[k] = u.codes[k] >> g / 2 % 2 * 4 & NIBBLES;
+    u.scale = half_at(p) * six_bits(p, g, 0), u.offset = -half_at(p + 2) * six_bits(p, g, 1);
+    return u;
+}
+
+INLINE Unit decode_Q4_K(const uint8_t *p, int first) { return nibbles_with_minimums(p, first, 16); }
+
+INLINE Unit decode_Q5_K(const uint8_t *p, int first) {
+    words g = lane_numbers() + first, high[4];
+    Unit u = nibbles_with_minimums(p, first, 48);
+    LOAD_GROUPS(high, first, p + 16 + g % 2 * 16);
+    EACH(k, 4) u.codes[k] |= (high[k] >> g / 2 & 0x01010101) << 4;
+    return u;
+}
+
+INLINE Unit decode_Q6_K(const uint8_t *p, int first) {
+    words g = lane_numbers() + first, low[4], high[4];
+    LOAD_GROUPS(low, first, p + g / 8 * 64 + g % 4 * 16);
+    LOAD_GROUPS(high, first, p + 128 + g / 8 * 32 + g % 2 * 16);
+    Unit u;
+    EACH(k, 4) u.codes[k] = (low[k] >> g / 4 % 2 * 4 & NIBBLES) | (high[k] >> g / 2 % 4 * 2 & 0x03030303) << 4;
+    return centred(u, half_at(p + 208) * load_int8(p + 192 + first), 32);
+}
+
+INLINE Unit decode_IQ4_XS(const uint8_t *p, int first) {
+    words g = lane_numbers() + first;
+    Unit u;
+    LOAD_GROUPS(u.codes, first, p + 8 + g / 2 * 16);
+    EACH(k, 4) u.codes[k] = u.codes[k] >> g % 2 * 4 & NIBBLES;
+    words scale = (byte_at(p, 4 + g / 4) >> g / 2 % 2 * 4 & 15) | (byte_at(p, 2 + g / 8) >> g / 2 % 4 * 2 & 3) << 4;
+    return with_levels(u, IQ4_NL_LEVELS, half_at(p) * to_floats(scale - 32));
+}
+
+// Types with a codebook. An entry holds the number of each value's level: the first four in its bytes' low nibbles,
+// the next four in the high ones. A group is two such entries and 16 sign bits; levels 8 to 15 are for a set sign.
+
+INLINE Unit from_entries(words front, words back, words signs, const int8_t *levels, floats scale) {
+    Unit u;
+    EACH(k, 4) u.codes[k] = ((k < 2 ? front : back) >> k % 2 * 4 & NIBBLES) | spread(signs >> 4 * k) << 3;
+    return with_levels(u, levels, scale);
+}
+
+// Two runs of 7 signs, from the low bits of each. The eighth makes the number of set ones even.
+INLINE words even_signs(words front, words back) {
+    words signs = (front & 127) | (back & 127) << 8, parity = signs ^ signs << 4;
+    parity ^= parity << 2;
+    return signs | ((parity ^ parity << 1) & 0x8080);
+}
+
+INLINE floats odd_scale(float d, words code) { return d * to_floats(2 * code + 1); }
+
+INLINE Unit decode_IQ1_M(const uint8_t *p, int first) {
+    words g = lane_numbers() + first, low = load_shorts(p + 2 * first), high = byte_at(p + 32, g);
+    uint16_t d = 0;
+    EACH(i, 4) d |= p[49 + 2 * i] >> 4 << 4 * i;
+    words scale = field(repeat_piece(p + 40), 8 + g / 4 * 2, 2) >> g % 4 * 3 & 7;
+    words front = gather(IQ1_M_GRID, (low & 255) | (high & 7) << 8), back = gather(IQ1_M_GRID, low >> 8 | (high & 0x70) << 4);
+    words signs = ((high >> 3 & 1) | (high & 0x80) << 1) * 255;
+    return from_entries(front, back, signs, IQ1_M_LEVELS, odd_scale(half_to_float(d) / 8, scale));
+}
+
+INLINE Unit decode_IQ2_XXS(const uint8_t *p, int first) {
+    words g = lane_numbers(), x = load_words(p + 2 + 4 * first);
+    words index = field(x, g / 2 % 2 * 8 + g % 2 * 2, 2), rest = field(x, g / 2 % 2 * 8 + 4, 4), signs = rest >> g % 2 * 14;
+    words front = gather(IQ2_XXS_GRID, index & 255), back = gather(IQ2_XXS_GRID, index >> 8);
+    return from_entries(front, back, even_signs(signs, signs >> 7), IQ2_XXS_LEVELS, odd_scale(half_at(p) / 8, rest >> 28));
+}
+
+INLINE Unit decode_IQ2_XS(const uint8_t *p, int first) {
+    words g = lane_numbers() + first, x = load_words(p + 2 + 4 * first);
+    words scale = byte_at(p + 58, 8 + g / 2) >> g % 2 * 4 & 15;
+    words front = gather(IQ2_XS_GRID, x & 511), back = gather(IQ2_XS_GRID, x >> 16 & 511);
+    return from_entries(front, back, even_signs(x >> 9, x >> 25), IQ2_XS_LEVELS, odd_scale(half_at(p) / 8, scale));
+}
+
+INLINE Unit decode_IQ2_S(const uint8_t *p, int first) {
+    words g = lane_numbers() + first, low = load_shorts(p + 2 + 2 * first), signs = load_shorts(p + 34 + 2 * first);
+    words high = byte_at(p + 66, g / 2) >> g % 2 * 4, scale = byte_at(p + 66, 8 + g / 2) >> g % 2 * 4 & 15;
+    words front = gather(IQ2_S_GRID, (low & 255) | (high & 3) << 8), back = gather(IQ2_S_GRID, low >> 8 | (high & 12) << 6);
+    return from_entries(front, back, signs, IQ2_S_LEVELS, odd_scale(half_at(p) / 8, scale));
+}
+
+// Joins entries k and k + 1 of a codebook with four values to an entry. `high` has each index's ninth bit.
+INLINE words two_entries(const uint32_t *grid, words low, words high, int k) {
+    words entries[2];
+    EACH(i, 2) entries[i] = gather(grid, (low >> 8 * (k + i) & 255) | (high >> (k + i) & 1) << 8);
+    return entries[0] | entries[1] << 4;
+}
+
+INLINE Unit decode_IQ3_XXS(const uint8_t *p, int first) {
+    words g = lane_numbers(), index = load_words(p + 2 + 4 * first), x = load_shorts(p + 66 + 2 * first);
+    words rest = field(x, g / 2 % 2 * 8, 2) | field(x, g / 2 % 2 * 8 + 4, 2) << 16, signs = rest >> g % 2 * 14;
+    words front = two_entries(IQ3_XXS_GRID, index, (words){0}, 0), back = two_entries(IQ3_XXS_GRID, index, (words){0}, 2);
+    return from_entries(front, back, even_signs(signs, signs >> 7), IQ3_XXS_LEVELS, odd_scale(half_at(p) / 4, rest >> 28));
+}
+
+INLINE Unit decode_IQ3_S(const uint8_t *p, int first) {
+    words g = lane_numbers() + first, low = load_words(p + 2 + 4 * first), signs = load_shorts(p + 74 + 2 * first);
+    words high = byte_at(p + 66, g / 2) >> g % 2 * 4, scale = byte_at(p + 94, 12 + g / 4) >> g / 2 % 2 * 4 & 15;
+    words front = two_entries(IQ3_S_GRID, low, high, 0), back = two_entries(IQ3_S_GRID, low, high, 2);
+    return from_entries(front, back, signs, IQ3_S_LEVELS, odd_scale(half_at(p), scale));
+}
+
+INLINE void unpack(Unit decode(const uint8_t *, int), int values, int size, const uint8_t *p, int64_t columns, Unit *out) {
+    int step = most(values, UNIT), nbytes = step / values * size;
+    for (; columns >= step; columns -= step, p += nbytes) {
+        EACH(line, divide_up(nbytes, 64)) __builtin_prefetch(p + PREFETCH_BYTES + 64 * line);
+        EACH(i, step / UNIT) *out++ = decode(p, values == 256 ? i * LANES : UNIT / values - 1);
+    }
+    if (values < UNIT && columns) *out = decode(p, columns / values - 1);
+}
+
+#define UNPACKER(name, values, size)                                            \
+    static void unpack_##name(const uint8_t *row, int64_t columns, Unit *out) { \
+        unpack(decode_##name, values, size, row, columns, out);                 \
+    }
+QUANTIZED_TYPES(UNPACKER)
+
+#define IS_WIDE(name) (name == Q6_K || name == Q8_0 || #name[0] == 'I')
+#define ENTRY(name, values, size) [name] = {values, size, IS_WIDE(name), unpack_##name},
+const BlockType BLOCK_TYPES[] = {[F32] = {1, 4, 0, 0}, [F16] = {1, 2, 0, 0}, [BF16] = {1, 2, 0, 0}, QUANTIZED_TYPES(ENTRY)};
+
+void expand_row(int type, const uint8_t *row, int64_t columns, float *out) {
+    if (!BLOCK_TYPES[type].unpack) {
+        for (int64_t i = 0; i < columns; i += LANES) store(out + i, load_as(type, row, i, columns - i), columns - i);
+        return;
+    }
+    int bias = BLOCK_TYPES[type].wide ? WIDE_BIAS : 0;
+    Unit units[divide_up(columns, UNIT)];
+    BLOCK_TYPES[type].unpack(row, columns, units);
+    for (Unit *u = units; columns; u++) {
+        EACH(k, 4) u->codes[k] ^= bias * 0x01010101u;
+        transpose(u->codes);
+        floats offset = u->offset + (float)bias * u->scale;
+        for (int g = 0; g < LANES && columns; g++, columns -= 16) {
+            const uint8_t *codes = (const uint8_t *)&u->codes[g % 4] + g / 4 * 16;
+            for (int i = 0; i < 16; i += LANES, out += LANES)
+                store(out, mul_add(load_int8(codes + i), splat(u->scale[g]), splat(offset[g])), LANES);
+        }
+    }
+}
+
+void quantize_row(const float *x, int64_t columns, Unit *out) {
+    float padded[UNIT];
+    for (; columns > 0; columns -= UNIT, x += UNIT, out++) {
+        if (columns < UNIT) x = memcpy(memset(padded, 0, sizeof padded), x, columns * sizeof *x);
+        words values[4][4];
+        floats largest = splat(1e-30f), total = {0};
+        EACH(k, 4) {
+            LOAD_GROUPS(values[k], 0, (const uint8_t *)(x + 16 * g + 4 * k));
+            EACH(b, 4) largest = larger(largest, (floats)(values[k][b] & 0x7FFFFFFF));
+        }
+        floats inverse = 127.0f / largest;
+        EACH(k, 4) {
+            words codes = {0};
+            EACH(b, 4) {
+                floats shifted = mul_add((floats)values[k][b], inverse, splat(ROUNDER));
+                codes |= ((words)shifted & 255) << 8 * b;
+                total += shifted - ROUNDER;  // a NaN among the inputs reaches the result through this
+            }
+            out->codes[k] = codes;
+        }
+        out->scale = largest / 127.0f, out->total = total * out->scale;
+    }
+}

@@ -1,0 +1,80 @@
+"""The compiled kernels, as functions that run without the GIL."""
+
+import ctypes
+import logging
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.cpu.build import SOURCES, BuildError, InstructionSet, built, instruction_sets
+
+_SCALARS = {"void": None, "int64_t": ctypes.c_int64, "float": ctypes.c_float}
+
+
+@dataclass(frozen=True)
+class Library:
+    instructions: InstructionSet
+    functions: ctypes.CDLL
+
+    @classmethod
+    def load(cls, instructions: InstructionSet, extra_flags: Sequence[str] = ()) -> "Library":
+        """The functions take their signatures from the source, so the two cannot drift apart."""
+        with built(instructions, extra_flags) as path:
+            functions = ctypes.CDLL(str(path))
+        for source in SOURCES.glob("*.c"):
+            for result, name, parameters in re.findall(r"^EXPORT (\w+) (\w+)\(([^)]*)\)", source.read_text(), re.M):
+                function = getattr(functions, name)
+                function.restype = _SCALARS[result]
+                function.argtypes = [
+                    ctypes.c_void_p if "*" in text else _SCALARS[text.split()[0]] for text in parameters.split(",")
+                ]
+        return cls(instructions, functions)
+
+
+@cache
+def best_library() -> Library | None:
+    """None, after one warning, where none can be built."""
+    for instructions in instruction_sets():  # an old compiler may lack the best
+        try:
+            return Library.load(instructions)
+        except (BuildError, OSError) as error:
+            reason = error
+    logging.getLogger("headrace").warning(
+        "The CPU kernels cannot be built (%s), so PyTorch does their work, many times slower. Install gcc or clang.",
+        reason,
+    )
+    return None
+
+
+class Workspace:
+    """Bytes that a kernel uses during one call. They grow to the most that was asked for."""
+
+    def __init__(self) -> None:
+        self._nbytes = -1
+
+    def __call__(self, nbytes: int) -> int:
+        if nbytes > self._nbytes:
+            self._nbytes, self._memory = nbytes, torch.empty(nbytes + 64, dtype=torch.uint8)
+            self._address = -(-self._memory.data_ptr() // 64) * 64
+        return self._address
+
+
+def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
+    """Of a contiguous tensor, which the caller keeps alive."""
+    if tensor is None:
+        return 0
+    assert tensor.dtype is dtype and tensor.is_cpu and tensor.is_contiguous()
+    return tensor.data_ptr()
+
+
+def strided(tensor: Tensor | None) -> tuple[int, int]:
+    """The address of float32 rows that may lie apart, and the values from one to the next."""
+    if tensor is None:
+        return 0, 0
+    stride, *inner = tensor.stride()
+    assert tensor.dtype is torch.float32 and tensor.is_cpu and inner in ([], [1])
+    return tensor.data_ptr(), stride

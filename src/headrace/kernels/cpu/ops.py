@@ -1,0 +1,31 @@
+"""The operations with their native CPU kernels."""
+
+from dataclasses import replace
+from typing import Literal
+
+from headrace.kernels.cpu.build import InstructionSet
+from headrace.kernels.cpu.dense import NativeDense
+from headrace.kernels.cpu.experts import NativeExperts
+from headrace.kernels.cpu.library import best_library
+from headrace.kernels.ops import Ops
+from headrace.kernels.reference.residual import Streams
+from headrace.system import usable_cores
+
+
+def kernel_name() -> InstructionSet | Literal["pytorch"]:
+    library = best_library()
+    return library.instructions if library else "pytorch"
+
+
+def native_ops(reference: Ops) -> Ops:
+    """`reference` with its groups replaced by native ones, or as it is where they cannot be built."""
+    if (library := best_library()) is None:
+        return reference
+    common = library, usable_cores(), reference.scratch
+    dense = NativeDense(*common, reference.dense.rounding)
+    return replace(
+        reference,
+        dense=dense,
+        streams=Streams(dense, reference.streams.rounding),
+        experts=NativeExperts(*common, dense),
+    )

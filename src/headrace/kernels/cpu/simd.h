@@ -1,0 +1,219 @@
+// Vectors of the machine's width. Only this file knows the instruction set.
+//
+// A vector has LANES lanes of 32 bits. Four lanes make a piece, which is as far as x86 shuffles bytes.
+#pragma once
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+#if defined(AVX512)
+#include <immintrin.h>
+#define LANES 16
+#define X86(name) _mm512_##name
+typedef __m512i native;
+#elif defined(AVX2)
+#include <immintrin.h>
+#define LANES 8
+#define X86(name) _mm256_##name
+typedef __m256i native;
+#else
+#define LANES 4
+#endif
+
+#define PIECES (LANES / 4)
+#define INLINE static inline __attribute__((always_inline))
+#define EXPORT __attribute__((visibility("default")))
+#define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
+
+typedef float floats __attribute__((vector_size(4 * LANES)));
+typedef int32_t ints __attribute__((vector_size(4 * LANES)));
+typedef uint32_t words __attribute__((vector_size(4 * LANES)));
+typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
+typedef float quad __attribute__((vector_size(16)));
+
+INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+INLINE int64_t most(int64_t a, int64_t b) { return a > b ? a : b; }
+INLINE int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
+
+INLINE floats splat(float x) { return x - (floats){0}; }
+INLINE floats to_floats(words x) { return __builtin_convertvector((ints)x, floats); }
+INLINE words choose(ints mask, words yes, words no) { return ((words)mask & yes) | (~(words)mask & no); }
+
+INLINE words load_words(const void *p) {
+    words x;
+    memcpy(&x, p, sizeof x);
+    return x;
+}
+
+INLINE words lane_numbers(void) {
+    static const uint32_t numbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    return load_words(numbers);
+}
+
+#ifdef X86
+INLINE floats mul_add(floats a, floats b, floats c) { return X86(fmadd_ps)(a, b, c); }
+INLINE floats larger(floats a, floats b) { return X86(max_ps)(a, b); }
+INLINE words shuffle(words table, words index) { return (words)X86(shuffle_epi8)((native)table, (native)index); }
+INLINE words zip_low(words a, words b) { return (words)X86(unpacklo_epi32)((native)a, (native)b); }
+INLINE words zip_high(words a, words b) { return (words)X86(unpackhi_epi32)((native)a, (native)b); }
+INLINE words join_low(words a, words b) { return (words)X86(unpacklo_epi64)((native)a, (native)b); }
+INLINE words join_high(words a, words b) { return (words)X86(unpackhi_epi64)((native)a, (native)b); }
+INLINE __m128i load_piece(const void *p) { return _mm_loadu_si128(p); }
+INLINE float half_to_float(uint16_t h) { return _cvtsh_ss(h); }
+#endif
+
+#if defined(AVX512)
+INLINE words repeat_piece(const void *p) { return (words)_mm512_broadcast_i32x4(load_piece(p)); }
+INLINE words load_shorts(const void *p) { return (words)_mm512_cvtepu16_epi32(_mm256_loadu_si256(p)); }
+INLINE floats load_halves(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
+INLINE floats load_int8(const void *p) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_piece(p))); }
+INLINE floats from_halves(words h) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((native)h)); }
+INLINE words gather(const uint32_t *table, words i) { return (words)_mm512_i32gather_epi32((native)i, table, 4); }
+
+INLINE words load_pieces(const uint8_t *const at[PIECES]) {
+    native x = _mm512_inserti32x4(_mm512_castsi128_si512(load_piece(at[0])), load_piece(at[1]), 1);
+    return (words)_mm512_inserti32x4(_mm512_inserti32x4(x, load_piece(at[2]), 2), load_piece(at[3]), 3);
+}
+
+INLINE quad sum_pieces(floats x) {
+    __m256 y = _mm512_castps512_ps256(x) + _mm512_extractf32x8_ps(x, 1);
+    return _mm256_castps256_ps128(y) + _mm256_extractf128_ps(y, 1);
+}
+
+#elif defined(AVX2)
+INLINE words repeat_piece(const void *p) { return (words)_mm256_broadcastsi128_si256(load_piece(p)); }
+INLINE words load_shorts(const void *p) { return (words)_mm256_cvtepu16_epi32(load_piece(p)); }
+INLINE floats load_halves(const void *p) { return _mm256_cvtph_ps(load_piece(p)); }
+INLINE floats load_int8(const void *p) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(p))); }
+INLINE words gather(const uint32_t *table, words i) { return (words)_mm256_i32gather_epi32((int *)table, (native)i, 4); }
+INLINE words load_pieces(const uint8_t *const at[PIECES]) { return (words)_mm256_set_m128i(load_piece(at[1]), load_piece(at[0])); }
+INLINE quad sum_pieces(floats x) { return _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1); }
+
+INLINE floats from_halves(words h) {
+    return _mm256_cvtph_ps(_mm_packus_epi32(_mm256_castsi256_si128((native)h), _mm256_extracti128_si256((native)h, 1)));
+}
+
+#else
+INLINE floats mul_add(floats a, floats b, floats c) { return a * b + c; }
+INLINE floats larger(floats a, floats b) { return (floats)choose(a > b, (words)a, (words)b); }
+INLINE words zip_low(words a, words b) { return (words){a[0], b[0], a[1], b[1]}; }
+INLINE words zip_high(words a, words b) { return (words){a[2], b[2], a[3], b[3]}; }
+INLINE words join_low(words a, words b) { return (words){a[0], a[1], b[0], b[1]}; }
+INLINE words join_high(words a, words b) { return (words){a[2], a[3], b[2], b[3]}; }
+INLINE words repeat_piece(const void *p) { return load_words(p); }
+INLINE words load_pieces(const uint8_t *const at[PIECES]) { return load_words(at[0]); }
+INLINE words gather(const uint32_t *t, words i) { return (words){t[i[0]], t[i[1]], t[i[2]], t[i[3]]}; }
+INLINE quad sum_pieces(floats x) { return x; }
+
+INLINE words shuffle(words table, words index) {
+    bytes out;
+    EACH(i, 16) out[i] = ((bytes)index)[i] & 0x80 ? 0 : ((bytes)table)[((bytes)index)[i] & 15];
+    return (words)out;
+}
+
+INLINE words load_shorts(const void *p) {
+    uint16_t x[4];
+    memcpy(x, p, sizeof x);
+    return (words){x[0], x[1], x[2], x[3]};
+}
+
+INLINE floats load_int8(const void *p) {
+    const int8_t *x = p;
+    return to_floats((words)(ints){x[0], x[1], x[2], x[3]});
+}
+
+INLINE floats from_halves(words h) {
+    words size = h & 0x7FFF, normal = (size << 13) + (112 << 23);
+    words finite = choose(size < 0x400, (words)(to_floats(size) * 0x1p-24f), normal);
+    return (floats)(choose(size < 0x7C00, finite, normal | 0x7F800000) | (h & 0x8000) << 16);
+}
+
+INLINE floats load_halves(const void *p) { return from_halves(load_shorts(p)); }
+INLINE float half_to_float(uint16_t h) { return from_halves((words){h})[0]; }
+#endif
+
+// In each lane, the dot product of 16 codes with 16 int8 inputs. Codes are 0 to 31 unless `wide`. Wide codes are
+// int8 plus WIDE_BIAS, because VNNI multiplies unsigned by signed bytes.
+#if defined(AVX512)
+#define WIDE_BIAS 128
+INLINE floats dot_codes(const words codes[4], const words inputs[4], int wide) {
+    (void)wide;
+    native sum = {0};
+    EACH(k, 4) sum = _mm512_dpbusd_epi32(sum, (native)codes[k], (native)inputs[k]);
+    return to_floats((words)sum);
+}
+#elif defined(AVX2)
+#define WIDE_BIAS 0
+INLINE floats dot_codes(const words codes[4], const words inputs[4], int wide) {
+    native sum = {0}, ones = _mm256_set1_epi16(1);
+    EACH(k, 4) {
+        native w = (native)codes[k], x = (native)inputs[k];
+        if (wide)
+            sum = _mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)), ones));
+        else  // 8 * 31 * 127 fits 16 bits
+            sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(w, x));
+    }
+    return to_floats((words)(wide ? sum : _mm256_madd_epi16(sum, ones)));
+}
+#else
+#define WIDE_BIAS 0
+INLINE floats dot_codes(const words codes[4], const words inputs[4], int wide) {
+    typedef int16_t shorts __attribute__((vector_size(16)));
+    (void)wide;
+    ints sum = {0};
+    EACH(k, 4) {
+        shorts w = (shorts)codes[k], x = (shorts)inputs[k];
+        words pairs = (words)((w >> 8) * (x >> 8) + ((shorts)(codes[k] << 8) >> 8) * ((shorts)(inputs[k] << 8) >> 8));
+        sum += ((ints)pairs >> 16) + ((ints)(pairs << 16) >> 16);
+    }
+    return to_floats((words)sum);
+}
+#endif
+
+// Swaps the vector's number with the lane's number in its piece.
+INLINE void transpose(words x[4]) {
+    words a = zip_low(x[0], x[1]), b = zip_high(x[0], x[1]), c = zip_low(x[2], x[3]), d = zip_high(x[2], x[3]);
+    x[0] = join_low(a, c), x[1] = join_high(a, c), x[2] = join_low(b, d), x[3] = join_high(b, d);
+}
+
+// The sums of four vectors. Each is taken in the same order, wherever it stands among the four.
+INLINE quad sum_four(floats a, floats b, floats c, floats d) {
+    floats ab = (floats)zip_low((words)a, (words)b) + (floats)zip_high((words)a, (words)b);
+    floats cd = (floats)zip_low((words)c, (words)d) + (floats)zip_high((words)c, (words)d);
+    return sum_pieces((floats)join_low((words)ab, (words)cd) + (floats)join_high((words)ab, (words)cd));
+}
+
+INLINE float sum_lanes(floats x) {
+    quad y = sum_pieces(x);
+    return (y[0] + y[2]) + (y[1] + y[3]);
+}
+
+// The first `count` floats, if that is less than a vector; the other lanes are zero.
+INLINE floats load(const float *p, int64_t count) {
+    if (count >= LANES) return (floats)load_words(p);
+    floats x = {0};
+    memcpy(&x, p, count * sizeof *p);
+    return x;
+}
+
+INLINE void store(float *p, floats x, int64_t count) {
+    if (count >= LANES) memcpy(p, &x, sizeof x);
+    else memcpy(p, &x, count * sizeof *p);
+}
+
+#define ROUNDER 0x1.8p23f  // adding it rounds a float to an integer, which the low bits then hold
+
+// Within 2 ulp. Zero below -87 and constant above 88, so that no result is subnormal or infinite.
+INLINE floats exponential(floats x) {
+    ints vanishes = x < -87.0f;
+    x = larger(splat(-87.0f), -larger(splat(-88.0f), -x));
+    floats shifted = mul_add(x, splat(1.44269504f), splat(ROUNDER)), n = shifted - ROUNDER;
+    floats r = mul_add(n, splat(2.12194440e-4f), mul_add(n, splat(-0.693359375f), x));
+    static const float taylor[] = {1 / 720.0f, 1 / 120.0f, 1 / 24.0f, 1 / 6.0f, 1 / 2.0f, 1, 1};
+    floats y = splat(1 / 5040.0f);
+    EACH(i, 7) y = mul_add(y, r, splat(taylor[i]));
+    return (floats)((words)(y * (floats)(((words)shifted + 127) << 23)) & ~(words)vanishes);
+}
+
+INLINE floats sigmoid(floats x) { return 1.0f / (1.0f + exponential(-x)); }
+INLINE floats silu(floats x) { return x / (1.0f + exponential(-x)); }

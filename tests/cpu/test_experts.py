@@ -1,0 +1,110 @@
+import ctypes
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from headrace.formats.blocks import BLOCK_TYPES
+from headrace.kernels.cpu.experts import NativeExperts
+from headrace.kernels.cpu.library import Workspace
+from headrace.kernels.operands import BlobLayout, Routing
+from headrace.kernels.reference.dense import Dense
+from headrace.kernels.reference.experts import Experts
+from tests.cpu.operands import packed
+from tests.kernels.compare import relative_error
+
+EXPERTS, CHOICES, UNUSED = 6, 3, 2
+
+
+def routed(experts, logits, choices=CHOICES):
+    routing = Routing(torch.empty(len(logits), choices, dtype=torch.int32), torch.empty(len(logits), choices))
+    experts.route(logits, routing)
+    return routing
+
+
+class Layer:
+    def __init__(self, names, width, hidden):
+        self.layout = BlobLayout(width, hidden, *(BLOCK_TYPES[name] for name in names))
+        shapes = (self.layout.gate, hidden, width), (self.layout.up, hidden, width), (self.layout.down, width, hidden)
+        self.matrices = [packed(*shape, seed) for seed, shape in enumerate(shapes * EXPERTS)]
+        self.table = torch.tensor([matrix.data.data_ptr() for matrix in self.matrices]).view(EXPERTS, 3)
+        self.table[UNUSED] = 0
+
+    def groups(self, experts, x):
+        logits = x[:, :EXPERTS].float().index_fill(1, torch.tensor(UNUSED), -99)
+        return experts.group(routed(experts, logits), EXPERTS)
+
+    def run(self, experts, x, spans=(range(EXPERTS),)):
+        out = torch.full((len(x), CHOICES, self.layout.width), torch.nan)
+        for span in spans:
+            experts.multiply(x, self.groups(experts, x), self.layout, self.table, span, out)
+        return out
+
+
+@pytest.mark.parametrize(("count", "experts", "choices"), [(1, 512, 10), (37, 33, 8), (5, 3, 3), (4, 7, 1)])
+def test_routing_and_grouping_match_the_reference(library, scratch, count, experts, choices):
+    native, reference = NativeExperts(library, 2, scratch, Dense()), Experts(Dense())
+    logits = (torch.randn(count, experts + 1) * 4).round()[:, 1:]  # with ties
+    actual, expected = routed(native, logits, choices), routed(reference, logits, choices)
+    assert torch.equal(actual.experts, expected.experts)
+    assert relative_error(actual.weights, expected.weights) < 1e-6
+    actual, expected = native.group(actual, experts), reference.group(expected, experts)
+    assert torch.equal(actual.pairs, expected.pairs) and torch.equal(actual.starts, expected.starts)
+
+
+def test_nan_logits_still_choose_distinct_experts(library, scratch):
+    routing = routed(NativeExperts(library, 2, scratch, Dense()), torch.full((1, 9), torch.nan))
+    assert routing.experts.tolist() == [[0, 1, 2]]
+
+
+@pytest.mark.parametrize(
+    ("names", "width", "hidden", "limit"),
+    [
+        (("IQ2_S", "IQ2_S", "Q2_0"), 256, 320, 2e-2),
+        (("Q4_K", "Q6_K", "Q5_1"), 512, 96, 2e-2),
+        (("Q8_0", "BF16", "IQ4_NL"), 96, 32, 2e-2),
+        (("F16", "F32", "BF16"), 50, 23, 1e-6),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize(("count", "dtype"), [(1, torch.float32), (5, torch.float16), (45, torch.float32)], ids=str)
+def test_products_match_the_reference(library, scratch, names, width, hidden, limit, count, dtype):
+    layer, x = Layer(names, width, hidden), torch.randn(count, width).to(dtype)
+    actual = layer.run(NativeExperts(library, 2, scratch, Dense()), x)
+    assert relative_error(actual, layer.run(Experts(Dense()), x)) < limit
+
+
+def test_a_pairs_bits_depend_on_its_input_and_its_expert_alone(library, scratch):
+    layer, x = Layer(("Q4_0", "Q4_0", "Q8_0"), 96, 64), torch.randn(1100, 96)  # an expert's pairs exceed a batch
+    whole = layer.run(NativeExperts(library, 1, scratch, Dense()), x)
+    assert relative_error(whole, layer.run(Experts(Dense()), x)) < 2e-2
+    native = NativeExperts(library, 3, scratch, Dense())
+    assert torch.equal(layer.run(native, x, [range(4, 6), range(2, 3), range(0), range(2), range(3, 4)]), whole)
+    moved = Layer(("Q4_0", "Q4_0", "Q8_0"), 96, 64)
+    for rows in slice(1), slice(7, 23), slice(300):
+        assert torch.equal(moved.run(native, x[rows]), whole[rows])
+
+
+def test_only_the_span_is_written(library, scratch):
+    layer, x, spans = Layer(("Q4_0",) * 3, 32, 32), torch.randn(9, 32), [range(1, 4)]
+    actual = layer.run(NativeExperts(library, 2, scratch, Dense()), x, spans)
+    assert torch.equal(actual.isnan(), layer.run(Experts(Dense()), x, spans).isnan())
+
+
+def test_the_plain_function_runs_on_several_threads_at_once(library, scratch):
+    native, layer = NativeExperts(library, 3, scratch, Dense()), Layer(("IQ3_S", "IQ3_S", "Q2_0"), 256, 128)
+    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(native.function)
+    x = torch.randn(4, 256).half()
+    expected, groups = layer.run(native, x), layer.groups(native, x)
+
+    def repeat(_):
+        out, workspace = torch.empty_like(expected), Workspace()
+        memory = workspace(native.workspace_bytes(layer.layout))
+        call = native.call(x, groups, layer.layout, layer.table, range(EXPERTS), out, memory)
+        for _ in range(30):
+            out.zero_()
+            function(ctypes.byref(call))
+            assert torch.equal(out, expected)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(repeat, range(3)))
