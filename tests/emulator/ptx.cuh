@@ -199,3 +199,26 @@ static void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
       c[i] += from_half(a) * from_half(b) + from_half(a >> 16) * from_half(b >> 16);
     }
 }
+
+DEVICE u32 warp_top(u32 x) {
+  auto lanes = emulator::exchange(&x, 4);
+  for (int i = 0; i < 32; i++) x = max(x, lanes[i][0]);
+  return x;
+}
+
+#define __sinf sinf
+#define __cosf cosf
+DEVICE void close_copies() {}
+DEVICE void await_older_copies() {}
+
+template <bool TRANSPOSED = false>
+static uint4 load_tiles(const void* row) {
+  uint4 mine = *(const uint4*)row;
+  auto rows = emulator::exchange(&mine, sizeof mine);
+  u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, out[4];
+  for (int i = 0; i < 4; i++) {
+    auto at = [&](int r) { return rows[8 * i + r][g / 2] >> g % 2 * 16 & 0xFFFF; };
+    out[i] = TRANSPOSED ? at(2 * t) | at(2 * t + 1) << 16 : rows[8 * i + g][t];
+  }
+  return {out[0], out[1], out[2], out[3]};
+}

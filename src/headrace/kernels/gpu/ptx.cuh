@@ -103,3 +103,41 @@ DEVICE void mma(float (&c)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 #endif
 }
+
+// The greatest of the warp's values.
+DEVICE u32 warp_top(u32 x) {
+#if __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(0xFFFFFFFF, x);
+#else
+  for (int distance = 16; distance; distance /= 2) x = max(x, __shfl_xor_sync(0xFFFFFFFF, x, distance));
+  return x;
+#endif
+}
+
+// Closes a batch of copy_async() calls. await_older_copies() waits for all batches but the last.
+DEVICE void close_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+DEVICE void await_older_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group 1;" ::: "memory");
+#endif
+}
+
+// Four 8 x 8 tiles of halves from shared memory. Lane 8i + r points at row r of tile i, and each lane gets from every
+// tile row g, columns 2t and 2t + 1, as mma() names them, or those of the transposed tile.
+template <bool TRANSPOSED = false>
+DEVICE uint4 load_tiles(const void* row) {
+  uint4 out;
+  u32 address = __cvta_generic_to_shared(row);
+  if (TRANSPOSED)
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(out.x), "=r"(out.y), "=r"(out.z), "=r"(out.w) : "r"(address) : "memory");
+  else
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(out.x), "=r"(out.y), "=r"(out.z), "=r"(out.w) : "r"(address) : "memory");
+  return out;
+}

@@ -12,6 +12,7 @@ from headrace.kernels.operands import PAGE_TOKENS, Pages, Rows, Span
 
 SLAB_SCORES = 1 << 24  # computed at a time
 HALF_MAX = 65504.0
+MAX_SCALE = 515.5  # 127 times it is still a float16
 
 
 @dataclass(frozen=True)
@@ -185,8 +186,8 @@ def _write_pairs(heads: Heads, span: Span, pairs: Tensor) -> None:
     """pairs is [heads, tokens, 2, width]."""
     sources = [_narrowed(pairs, heads.layout.dtype)]
     if heads.layout.dtype == torch.int8:
-        groups = pairs.clamp(-HALF_MAX, HALF_MAX).unflatten(-1, (-1, heads.layout.group))
-        scales = (groups.abs().amax(-1) / 127).half()
+        groups = pairs.unflatten(-1, (-1, heads.layout.group))
+        scales = (groups.abs().amax(-1) / 127).clamp(max=MAX_SCALE).half()
         sources = [(groups / scales[..., None]).nan_to_num().round().clamp(-127, 127).flatten(-2), scales]
     done = 0
     for parts in _page_parts(heads, span.slot, span.start, span.start + pairs.shape[1]):

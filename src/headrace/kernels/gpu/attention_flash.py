@@ -1,0 +1,91 @@
+"""Attention of a prompt's rows over all the keys before them, tile by tile, with the indexer's choice as a mask."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _tile(
+    page: tl.tensor,
+    vectors: tl.tensor,
+    inside: tl.tensor,
+    WIDTH: tl.constexpr,
+    SCALES: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """float16 [len(vectors), padded width]. SCALES is where an int8 page's scales start, or 0."""
+    columns = tl.arange(0, inside.shape[1])
+    offsets = vectors[:, None] * WIDTH + columns
+    if SCALES:
+        codes = tl.load(tl.multiple_of(page.to(tl.pointer_type(tl.int8)), 16) + offsets, inside, 0)
+        scales = tl.load((page + SCALES).to(tl.pointer_type(tl.float16)) + offsets // GROUP, inside, 0.0)
+        return codes.to(tl.float16) * scales
+    else:
+        return tl.load(tl.multiple_of(page.to(tl.pointer_type(tl.float16)), 16) + offsets, inside, 0.0)
+
+
+@triton.jit
+def attend_tiles(
+    out: tl.tensor,
+    queries: tl.tensor,
+    projected: tl.tensor,
+    table: tl.tensor,
+    masks: tl.tensor,
+    first_page: tl.tensor,
+    mask_stride: tl.tensor,
+    start: tl.tensor,
+    count: tl.tensor,
+    scale: tl.tensor,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PADDED: tl.constexpr,
+    GROUP: tl.constexpr,
+    GATED: tl.constexpr,
+    RATIO: tl.constexpr,
+    PAGE_TOKENS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    """A program takes QUERIES of the (row, head) pairs that share a key head, the latest and longest first.
+
+    GROUP is 0 for a float16 cache. A tile's blocks must lie in one word of the mask.
+    """
+    SHARING: tl.constexpr = HEADS // KV_HEADS
+    SCALES: tl.constexpr = KV_HEADS * PAGE_TOKENS * 2 * WIDTH * (GROUP > 0)
+    kv_head = tl.program_id(0) % KV_HEADS
+    first = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS * QUERIES
+    pairs = tl.minimum(first + tl.arange(0, QUERIES), count * SHARING - 1)
+    rows, heads = pairs // SHARING, kv_head * SHARING + pairs % SHARING
+    end = start + tl.minimum((first + QUERIES - 1) // SHARING + 1, count)
+    columns, keys = tl.arange(0, PADDED), tl.arange(0, KEYS)
+    real = columns[None, :] < WIDTH
+    q = tl.load(queries + (rows * HEADS + heads)[:, None] * WIDTH + columns, real, 0.0)
+
+    sums = tl.zeros((QUERIES, PADDED), tl.float32)
+    top = tl.full((QUERIES,), -1e30, tl.float32)
+    weight = tl.zeros((QUERIES,), tl.float32)
+    for base in range(0, end, KEYS):
+        page = tl.load(table + first_page + base // PAGE_TOKENS)
+        vectors = 2 * (kv_head * PAGE_TOKENS + base % PAGE_TOKENS + keys)
+        inside = (keys < end - base)[:, None] & real
+        scores = tl.dot(q, _tile(page, vectors, inside, WIDTH, SCALES, GROUP).T)
+        visible = keys[None, :] <= (start + rows - base)[:, None]
+        if RATIO:
+            word = tl.load(masks + rows * mask_stride + base // (32 * RATIO)) >> (base // RATIO % 32)
+            visible &= (word[:, None] & (1 << (keys // RATIO))[None, :]) != 0
+        scores = tl.where(visible, scores, -float("inf"))
+        largest = tl.maximum(top, tl.max(scores, 1) * scale)
+        shares = tl.exp2(scores * scale - largest[:, None])
+        fade = tl.exp2(top - largest)
+        top, weight = largest, weight * fade + tl.sum(shares, 1)
+        values = _tile(page, vectors + 1, inside, WIDTH, SCALES, GROUP)
+        sums = tl.dot(shares.to(tl.float16), values, sums * fade[:, None])
+
+    sums *= (1 / weight)[:, None]
+    if GATED:
+        gates = rows.to(tl.int64) * (2 * (HEADS + KV_HEADS) * WIDTH) + (2 * heads + 1) * WIDTH
+        sums *= tl.sigmoid(tl.load(projected + gates[:, None] + columns, real, 0.0))
+    sums = tl.clamp(sums, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
+    mine = (first + tl.arange(0, QUERIES) < count * SHARING)[:, None] & real
+    tl.store(out + (rows * HEADS + heads)[:, None] * WIDTH + columns, sums.to(tl.float16), mine)

@@ -1,0 +1,213 @@
+// Attention of one row over the keys that it sees, each read once for up to 16 heads that share it.
+#include "attention.cuh"
+
+constexpr int TILE = 16;           // keys that a warp takes at a time
+constexpr float NOTHING = -1e30f;  // the score of no key: finite, so that differences are never NaN
+
+// Brings a tile's keys (`which` = 0) or values (1) to shared memory, as halves. Lane l knows where token l % TILE lies.
+template <int KV_HEADS, int WIDTH, bool INT8>
+DEVICE void fetch(u16* to, i64 page, int key, int which) {
+  using Page = Cache<KV_HEADS, WIDTH, INT8>;
+  constexpr int PIECES = Page::VECTOR_BYTES / 16, ROUNDS = (TILE * PIECES + 31) / 32;
+  i64 vector = page + (key + which) * Page::VECTOR_BYTES, scales = page + Page::SCALES + (key + which) * Page::SCALE_BYTES;
+  uint4 codes[ROUNDS];
+  u32 factors[ROUNDS];
+#pragma unroll
+  for (int i = 0; i < ROUNDS; i++) {
+    u32 index = threadIdx.x % 32 + 32 * i, token = index / PIECES, piece = index % PIECES;
+    const uint4* from = global_at<uint4>(__shfl_sync(ALL_LANES, vector, token)) + piece;
+    if (!INT8) copy_async(to + token * (WIDTH + 8) + 8 * piece, from);
+    else codes[i] = *from, factors[i] = global_at<u16>(__shfl_sync(ALL_LANES, scales, token))[16 * piece / Page::GROUP];
+  }
+#pragma unroll
+  for (int i = 0; INT8 && i < ROUNDS; i++) {
+    u32 index = threadIdx.x % 32 + 32 * i, words[4] = {codes[i].x, codes[i].y, codes[i].z, codes[i].w}, h[8];
+#pragma unroll
+    for (int j = 0; j < 8; j++) {  // the byte 0x64 above code + 128 makes the half 1152 + code
+      u32 biased = permute(words[j / 2] ^ 0x80808080, 0x64, j % 2 ? 0x4342 : 0x4140);
+      h[j] = halves_mul(halves_sub(biased, 0x64806480), factors[i] * 0x10001);
+    }
+    uint4* piece = (uint4*)(to + index / PIECES * (WIDTH + 8) + index % PIECES * 16);
+    if (index < TILE * PIECES) piece[0] = {h[0], h[1], h[2], h[3]}, piece[1] = {h[4], h[5], h[6], h[7]};
+  }
+  close_copies();
+}
+
+template <bool GATED, int WIDTH>
+DEVICE float4 gates_of(const float* projected, int head, int column) {
+  if (!GATED) return {1.0f, 1.0f, 1.0f, 1.0f};
+  float4 x = *(const float4*)(projected + (2 * head + 1) * WIDTH + column);
+  return {sigmoid(x.x), sigmoid(x.y), sigmoid(x.z), sigmoid(x.w)};
+}
+
+DEVICE void add_scaled(float4& sum, float weight, float4 x) {
+  sum = {sum.x + weight * x.x, sum.y + weight * x.y, sum.z + weight * x.z, sum.w + weight * x.w};
+}
+
+DEVICE void store_gated(u16* to, float4 x, float4 gates) {
+  *(uint2*)to = {saturated_halves(x.x * gates.x, x.y * gates.y), saturated_halves(x.z * gates.z, x.w * gates.w)};
+}
+
+// The grid is [rows, groups of heads, splits]. Tiles are dealt to the warps of all splits in turn, so the order of sums
+// depends on the row alone. With SPLIT the results go to `parts`, and log2 of their weights to `logs`, for join_splits.
+//
+// Shared memory: TILE * (WIDTH + 8) halves for the queries, and twice that for each warp.
+template <int HEADS, int KV_HEADS, int WIDTH, bool INT8, bool GATED, int RATIO, int WARPS, bool SPLIT>
+__global__ void __launch_bounds__(32 * WARPS) attend_row(
+    u16* out, float* parts, float* logs, const u16* queries, const float* projected, int stride, const int* slots,
+    const int* positions, const i64* table, int table_stride, const int* chosen, int budget, float scale) {
+  constexpr int SHARING = HEADS / KV_HEADS, GROUPS = (SHARING + 15) / 16, PITCH = WIDTH + 8, BLOCK = RATIO ? RATIO : 1;
+  __shared__ float2 totals[WARPS][16];
+  int row = blockIdx.x, kv_head = blockIdx.y / GROUPS, warp = threadIdx.x / 32, lane = threadIdx.x % 32, t = lane % 4;
+  int first_head = kv_head * SHARING + blockIdx.y % GROUPS * 16, heads = min(16, (kv_head + 1) * SHARING - first_head);
+  // The kernel before this one has waited for the rows already.
+  int visible = positions[row] + 1, step = gridDim.z * WARPS * TILE, base = (blockIdx.z * WARPS + warp) * TILE;
+  bool sparse = RATIO && visible / BLOCK > budget;
+  if (sparse) visible = budget * BLOCK + visible % BLOCK;
+  table += slots[row] * table_stride, chosen += (i64)row * (budget + 1);
+  i64 first_part = ((i64)row * HEADS + first_head) * gridDim.z + blockIdx.z;
+  wait_for_inputs();
+  if (SPLIT && blockIdx.z * WARPS * TILE >= visible) {
+    if (threadIdx.x < heads) logs[first_part + threadIdx.x * gridDim.z] = NOTHING;
+    return;
+  }
+
+  // Past the end, tiles repeat the last key, since a page's unwritten part may be NaN.
+  auto token_at = [&](int start) {
+    u32 index = min(start + lane % TILE, visible - 1);
+    return sparse ? chosen[index / BLOCK] * BLOCK + index % BLOCK : index;
+  };
+  using Page = Cache<KV_HEADS, WIDTH, INT8>;
+  u16 *q = (u16*)dynamic_shared(), *keys = q + (1 + 2 * warp) * TILE * PITCH, *values = keys + TILE * PITCH;
+  u32 token = token_at(base), next = token_at(base + step);
+  for (int i = threadIdx.x; i < 16 * WIDTH / 8; i += 32 * WARPS) {
+    int head = i / (WIDTH / 8), column = i % (WIDTH / 8) * 8;
+    copy_async(q + head * PITCH + column, queries + ((i64)row * HEADS + first_head + min(head, heads - 1)) * WIDTH + column);
+  }
+  i64 page = table[token / PAGE_TOKENS];
+  if (base < visible) {
+    fetch<KV_HEADS, WIDTH, INT8>(keys, page, Page::key(kv_head, token), 0);
+    fetch<KV_HEADS, WIDTH, INT8>(values, page, Page::key(kv_head, token), 1);
+    await_older_copies();
+  } else await_copies();
+  __syncthreads();
+
+  // A lane has heads g and g + 8 of the products, as mma() names them.
+  float sums[WIDTH / 8][4] = {}, top[2] = {NOTHING, NOTHING}, weight[2] = {};
+  int corner = lane % 16 * PITCH + lane / 16 * 8;
+  for (; base < visible; base += step) {
+    bool more = base + step < visible;
+    token = next;
+    if (more) page = table[token / PAGE_TOKENS], next = token_at(base + 2 * step);
+    await_older_copies();
+    __syncwarp();
+    float s[4][4] = {};  // two chains of products for each 8 keys, to halve the latency
+#pragma unroll
+    for (int i = 0; i < WIDTH / 16; i++) {
+      uint4 a = load_tiles(q + corner + 16 * i), b = load_tiles(keys + corner + 16 * i);
+      mma(s[i % 2 * 2], a.x, a.y, a.z, a.w, b.x, b.z);
+      mma(s[i % 2 * 2 + 1], a.x, a.y, a.z, a.w, b.y, b.w);
+    }
+    __syncwarp();
+    if (more) fetch<KV_HEADS, WIDTH, INT8>(keys, page, Page::key(kv_head, token), 0);
+    else close_copies();
+
+    u32 p[2][2];
+    float fade[2];
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+      float x[4], largest = top[h];
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        float score = (s[i / 2][2 * h + i % 2] + s[2 + i / 2][2 * h + i % 2]) * scale;
+        largest = fmaxf(largest, x[i] = base + i / 2 * 8 + 2 * t + i % 2 < visible ? score : NOTHING);
+      }
+      largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
+      largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 2));
+      fade[h] = exp2f(top[h] - largest), top[h] = largest, weight[h] *= fade[h];
+#pragma unroll
+      for (float& value : x) weight[h] += value = exp2f(value - largest);
+      p[h][0] = to_halves(x[0], x[1]), p[h][1] = to_halves(x[2], x[3]);
+    }
+
+    await_older_copies();
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < WIDTH / 16; i++) {
+      uint4 b = load_tiles<true>(values + corner + 16 * i);
+#pragma unroll
+      for (int j = 0; j < 8; j++) sums[2 * i + j / 4][j % 4] *= fade[j % 4 / 2];
+      mma(sums[2 * i], p[0][0], p[1][0], p[0][1], p[1][1], b.x, b.y);
+      mma(sums[2 * i + 1], p[0][0], p[1][0], p[0][1], p[1][1], b.z, b.w);
+    }
+    __syncwarp();
+    if (more) fetch<KV_HEADS, WIDTH, INT8>(values, page, Page::key(kv_head, token), 1);
+  }
+
+  // Each warp's sums take the place of its tiles, and the block joins them.
+#pragma unroll
+  for (int h = 0; h < 2; h++) {
+    int head = lane / 4 + 8 * h;
+    float total = warp_sum<4>(weight[h]);
+    if (t == 0) totals[warp][head] = {top[h], total};
+#pragma unroll
+    for (int i = 0; i < WIDTH / 8; i++)
+      *(float2*)((float*)keys + head * PITCH + 8 * i + 2 * t) = {sums[i][2 * h], sums[i][2 * h + 1]};
+  }
+  __syncthreads();
+#pragma unroll 3
+  for (int i = threadIdx.x; i < heads * WIDTH / 4; i += 32 * WARPS) {
+    int head = i / (WIDTH / 4), column = i % (WIDTH / 4) * 4;
+    float largest = NOTHING, total = 0.0f;
+    float4 sum = {}, mean = {};
+#pragma unroll
+    for (int w = 0; w < WARPS; w++) largest = fmaxf(largest, totals[w][head].x);
+#pragma unroll
+    for (int w = 0; w < WARPS; w++) {
+      float share = exp2f(totals[w][head].x - largest);
+      total += share * totals[w][head].y;
+      add_scaled(sum, share, *(float4*)((float*)(q + TILE * PITCH) + (w * TILE + head) * PITCH + column));
+    }
+    add_scaled(mean, __fdividef(1.0f, total), sum);
+    if (SPLIT) {
+      i64 part = first_part + head * gridDim.z;
+      *(float4*)(parts + part * WIDTH + column) = mean;
+      if (column == 0) logs[part] = largest + log2f(total);
+    } else {
+      float4 gates = gates_of<GATED, WIDTH>(projected + (i64)row * stride, first_head + head, column);
+      store_gated(out + ((i64)row * HEADS + first_head + head) * WIDTH + column, mean, gates);
+    }
+  }
+}
+
+// The grid is [rows * HEADS, WIDTH / 16], of one warp each: 4 lanes across the columns, and 8 across the splits.
+template <int HEADS, int WIDTH, bool GATED, int SPLITS>
+__global__ void __launch_bounds__(32) join_splits(
+    u16* out, const float* parts, const float* logs, const float* projected, int stride) {
+  constexpr int OWN = (SPLITS + 7) / 8;
+  int column = 16 * blockIdx.y + threadIdx.x % 4 * 4;
+  // The kernel before this one has waited for the projection already.
+  float4 gates = gates_of<GATED, WIDTH>(projected + (i64)(blockIdx.x / HEADS) * stride, blockIdx.x % HEADS, column);
+  wait_for_inputs();
+  float own_logs[OWN], largest = NOTHING, total = 0.0f;
+  float4 own[OWN], sum = {}, mean = {};
+#pragma unroll
+  for (int i = 0; i < OWN; i++) {
+    int split = threadIdx.x / 4 + 8 * i, part = blockIdx.x * SPLITS + min(split, SPLITS - 1);
+    own[i] = *(const float4*)(parts + (i64)part * WIDTH + column);
+    largest = fmaxf(largest, own_logs[i] = split < SPLITS ? logs[part] : NOTHING);
+  }
+  largest = warp_max(largest);
+#pragma unroll
+  for (int i = 0; i < OWN; i++) {
+    float share = exp2f(own_logs[i] - largest);
+    if (own_logs[i] != NOTHING) total += share, add_scaled(sum, share, own[i]);  // an idle split wrote no part
+  }
+#pragma unroll
+  for (int distance = 4; distance < 32; distance *= 2) {
+    auto other = [=](float x) { return __shfl_xor_sync(ALL_LANES, x, distance); };
+    total += other(total), add_scaled(sum, 1.0f, {other(sum.x), other(sum.y), other(sum.z), other(sum.w)});
+  }
+  add_scaled(mean, __fdividef(1.0f, total), sum);
+  if (threadIdx.x < 4) store_gated(out + (i64)blockIdx.x * WIDTH + column, mean, gates);
+}

@@ -1,0 +1,143 @@
+// Norms and RoPE for queries and keys, and the writes to the cache. A warp takes one head of one row.
+#include "attention.cuh"
+
+constexpr float MAX_SCALE = 515.5f;  // 127 times it is still a float16
+
+template <int WIDTH>
+using Lanes = float[(WIDTH + 31) / 32];  // lane l holds values l, l + 32, and so on
+
+template <int PAIRS, bool ADJACENT>
+struct Rope {
+  const float* frequencies;
+  float epsilon;
+
+  // x = the head that source(column) gives, normed if there is a norm, and turned to a position.
+  template <int WIDTH, class Source>
+  __device__ __forceinline__ void prepare(Lanes<WIDTH>& x, Source source, const float* norm, int position) const {
+    float squares = 0.0f;
+#pragma unroll
+    for (int i = 0; i < (WIDTH + 31) / 32; i++) {
+      int column = threadIdx.x % 32 + 32 * i;
+      x[i] = 0.0f;
+      if (column >= WIDTH) continue;
+      float value = source(column);
+      squares += value * value;
+      x[i] = norm ? value * norm[column] : value;
+      if (column >= 2 * PAIRS) continue;
+      bool second = ADJACENT ? column % 2 : column >= PAIRS;
+      int other = column + (second ? -1 : 1) * (ADJACENT ? 1 : PAIRS);
+      // The angle is rounded to float32, as in training. Whole turns then leave it exactly, in two terms.
+      float angle = position * frequencies[ADJACENT ? column / 2 : column % PAIRS], turns = rintf(angle * 0.159154943f);
+      angle = fmaf(turns, 1.7484556e-7f, fmaf(turns, -6.28318548f, angle));
+      x[i] = x[i] * __cosf(angle) + source(other) * (norm ? norm[other] : 1.0f) * __sinf(second ? angle : -angle);
+    }
+    float factor = norm ? rsqrtf(warp_sum(squares) / WIDTH + epsilon) : 1.0f;
+#pragma unroll
+    for (float& value : x) value *= factor;
+  }
+};
+
+template <int WIDTH>
+DEVICE void store_halves(u16* to, const Lanes<WIDTH>& x) {
+#pragma unroll
+  for (int i = 0, column = threadIdx.x % 32; i < (WIDTH + 31) / 32; i++, column += 32)
+    if (column < WIDTH) store(to + column, x[i]);
+}
+
+template <int WIDTH, int GROUP>
+DEVICE void store_codes(u8* codes, u16* scales, const Lanes<WIDTH>& x) {
+#pragma unroll
+  for (int i = 0, column = threadIdx.x % 32; i < (WIDTH + 31) / 32; i++, column += 32) {
+    u32 largest = __float_as_uint(x[i]) & 0x7FFFFFFF;  // as bits, so that NaN wins
+#pragma unroll
+    for (int distance = GROUP / 2; distance; distance /= 2)
+      largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
+    float step = __uint_as_float(largest) / 127;
+    u16 scale = to_halves(step > MAX_SCALE ? MAX_SCALE : step, 0.0f);
+    if (column >= WIDTH) continue;
+    codes[column] = (int)fminf(fmaxf(rintf(x[i] / from_half(scale)), -127.0f), 127.0f);
+    if (column % GROUP == 0) scales[column / GROUP] = scale;
+  }
+}
+
+// A row's jobs are its keys and values, its pooled key, the indexer's queries and its own queries. Launching only
+// the first of them stores without attending.
+//
+// In a decode step (keeper < 0) each row keeps its raw key in the tail, which has room for that. A prompt's rows would
+// overwrite what its first block needs, so there the row that pools that block, `keeper`, keeps the last ones after.
+template <int HEADS, int KV_HEADS, int WIDTH, bool INT8, bool GATED, int PAIRS, bool ADJACENT, int INDEX_HEADS,
+          int INDEX_WIDTH, int RATIO>
+__global__ void __launch_bounds__(128) prepare_heads(
+    u16* queries, u16* split_queries, const float* projected, const float* keys_values, int stride,
+    const float* indexed, const float* raw_keys, int index_stride, const int* slots, const int* positions,
+    const i64* table, const i64* pooled_table, int table_stride, float* tails, int tail_length, int keeper, int jobs,
+    const float* frequencies, const float* query_norm, const float* key_norm, const float* index_query_norm,
+    const float* index_key_norm, float epsilon) {
+  wait_for_inputs();
+  int row = blockIdx.x, job = blockIdx.y * 4 + threadIdx.x / 32, lane = threadIdx.x % 32;
+  if (job >= jobs) return;
+  Rope<PAIRS, ADJACENT> rope{frequencies, epsilon};
+  int slot = slots[row], position = positions[row];
+  auto from = [](const float* head) { return [=](int column) { return head[column]; }; };
+  Lanes<WIDTH> x;
+
+  if (job < 2 * KV_HEADS) {
+    using Page = Cache<KV_HEADS, WIDTH, INT8>;
+    u8* page = global_at<u8>(table[slot * table_stride + position / PAGE_TOKENS]);
+    auto source = from(keys_values + (i64)row * stride + job * WIDTH);
+    if (job < KV_HEADS) rope.template prepare<WIDTH>(x, source, key_norm, position);
+    else
+#pragma unroll
+      for (int i = 0; i < (WIDTH + 31) / 32; i++) x[i] = lane + 32 * i < WIDTH ? source(lane + 32 * i) : 0.0f;
+    int vector = Page::key(job % KV_HEADS, position) + job / KV_HEADS;
+    u8* to = page + vector * Page::VECTOR_BYTES;
+    if (INT8) store_codes<WIDTH, Page::GROUP>(to, (u16*)(page + Page::SCALES + vector * Page::SCALE_BYTES), x);
+    else store_halves<WIDTH>((u16*)to, x);
+    return;
+  }
+  job -= 2 * KV_HEADS;
+
+  if constexpr (RATIO > 0) {
+    Lanes<INDEX_WIDTH> y;
+    if (job == 0) {
+      float* tail = tails + slot * tail_length * INDEX_WIDTH;
+      if ((position + 1) % RATIO == 0) {
+        auto mean = [&](int column) {
+          float sum = 0.0f;
+#pragma unroll
+          for (int back = RATIO - 1; back >= 0; back--) {
+            bool here = back <= row && slots[row - back] == slot;
+            sum += (here ? raw_keys + (i64)(row - back) * index_stride
+                         : tail + (position - back) % tail_length * INDEX_WIDTH)[column];
+          }
+          return sum / RATIO;
+        };
+        rope.template prepare<INDEX_WIDTH>(y, mean, index_key_norm, position + 1 - RATIO);
+        store_halves<INDEX_WIDTH>(pooled_key<INDEX_WIDTH, RATIO>(pooled_table + slot * table_stride, position / RATIO), y);
+      }
+      if (keeper >= 0 && row != keeper) return;
+      __syncwarp();
+      int end = keeper < 0 ? row + 1 : gridDim.x;
+      for (int kept = keeper < 0 ? row : max(0, end - tail_length); kept < end; kept++)
+        for (int column = lane; column < INDEX_WIDTH; column += 32)
+          tail[(position + kept - row) % tail_length * INDEX_WIDTH + column] = raw_keys[(i64)kept * index_stride + column];
+      return;
+    }
+    if (--job < INDEX_HEADS) {
+      using Split = SplitQueries<INDEX_HEADS, INDEX_WIDTH>;
+      auto source = from(indexed + (i64)row * index_stride + job * INDEX_WIDTH);
+      rope.template prepare<INDEX_WIDTH>(y, source, index_query_norm, position);
+#pragma unroll
+      for (int i = 0; i < Split::CHUNKS; i++) {
+        u16* to = split_queries + (i64)row * Split::HALVES + Split::at(job, i) + lane;
+        u16 high = saturated_halves(y[i], 0.0f);
+        to[0] = high, store(to + 32, y[i] - from_half(high));
+      }
+      return;
+    }
+    job -= INDEX_HEADS;
+  }
+
+  rope.template prepare<WIDTH>(x, from(projected + (i64)row * stride + job * WIDTH * (1 + GATED)), query_norm, position);
+  store_halves<WIDTH>(queries + ((i64)row * HEADS + job) * WIDTH, x);
+}
