@@ -154,6 +154,7 @@ template <class T, class U> DEVICE T atomicOr(T* to, U x) { T old = *to; *to |= 
 template <class T> DEVICE T min(T a, T b) { return a < b ? a : b; }
 template <class T> DEVICE T max(T a, T b) { return a > b ? a : b; }
 DEVICE int __popc(u32 x) { return __builtin_popcount(x); }
+DEVICE int __clzll(u64 x) { return x ? __builtin_clzll(x) : 64; }
 DEVICE int __ffs(u32 x) { return __builtin_ffs(x); }
 DEVICE u32 __float_as_uint(float x) { return emulator::cast<u32>(x); }
 DEVICE float __uint_as_float(u32 x) { return emulator::cast<float>(x); }

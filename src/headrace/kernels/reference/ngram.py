@@ -46,6 +46,6 @@ def _inject(residual: Residual, projected: Tensor, layer: Injection, span: Span)
     queries = residual.streams * residual.inverse_rms[:, :, None] * layer.query_norm
     match = (keys * inverse_rms(keys) * layer.key_norm * queries).sum(-1, keepdim=True) * width**-0.5
     taken = (match.sign() * match.abs().clamp(min=SMALLEST_MATCH).sqrt()).sigmoid() * value
-    normed = (taken * inverse_rms(taken) * layer.tap_norm).flatten(1)
-    residual.streams.add_(taken + silu(convolve(normed, layer.taps, layer.dilation, layer.tail, span)).view_as(taken))
+    convolved = convolve((taken * inverse_rms(taken)).flatten(1), layer.taps, layer.dilation, layer.tail, span)
+    residual.streams.add_(taken + silu(convolved.view_as(taken) * layer.tap_norm))
     residual.inverse_rms.copy_(inverse_rms(residual.streams)[:, :, 0])

@@ -166,4 +166,4 @@ def _scramble(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
     """MurmurHash3's finaliser."""
     x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
     x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    return x ^ x >> 16
+    return np.bitwise_xor(x, x >> 16)

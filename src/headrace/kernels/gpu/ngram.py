@@ -1,0 +1,41 @@
+"""The n-gram embedding on the card."""
+
+from torch import Tensor
+
+from headrace.kernels.gpu.compiler import CudaKernel
+from headrace.kernels.gpu.launcher import Launcher
+from headrace.kernels.memory import Stack
+from headrace.kernels.operands import Residual, Rows
+from headrace.kernels.reference.ngram import Injection, Ngram
+
+MATCH = CudaKernel("ngram.cu", "ngram_match")
+ADD = CudaKernel("ngram.cu", "ngram_add")
+KEEP = CudaKernel("ngram.cu", "ngram_keep")
+THREADS = 512
+
+
+class GpuNgram(Ngram):
+    def __init__(self, launcher: Launcher, scratch: Stack) -> None:
+        self.launcher, self.scratch = launcher, scratch
+
+    def inject(self, residual: Residual, projected: Tensor, layer: Injection, rows: Rows) -> None:
+        assert residual.streams.is_contiguous() and projected.is_contiguous()
+        count, streams, width = residual.streams.shape
+        cuda, length = self.launcher.cuda, layer.tail.shape[1]
+        inputs = residual.streams, residual.inverse_rms, projected
+        with self.scratch.scope():
+            shares = self.scratch.empty(count, streams, 2)
+            cuda(
+                MATCH, (count * streams,), THREADS, *inputs, layer.key_norm, layer.query_norm, shares, residual.epsilon,
+                S=streams, N=width,
+            )  # fmt: skip
+            cuda(
+                ADD, (count * streams,), THREADS,
+                *inputs, shares, rows.slots, rows.positions, layer.tap_norm, layer.taps, layer.tail, residual.epsilon,
+                S=streams, N=width, TAPS=layer.taps.shape[1], DILATION=layer.dilation, LENGTH=length,
+            )  # fmt: skip
+            kept = count if rows.span is None else min(count, length)
+            cuda(
+                KEEP, (kept * streams,), THREADS, projected, shares, rows.slots, rows.positions, layer.tail, count - kept,
+                S=streams, N=width, LENGTH=length,
+            )  # fmt: skip
