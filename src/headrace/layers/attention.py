@@ -34,6 +34,7 @@ class SelfAttention:
         self.projection = loader.matrix(loader.width, rows, merged="attn_qkv")
         self.key_value_projection = _rows_from(self.projection, rows["attn_q"])
         self.output = loader.matrix(count * width, {"attn_output": loader.width})
+        self.index_projection: Matrix | None
         self.index_projection, indexer = _indexer(loader, compress_ratio) if compress_ratio else (None, None)
         layout = CacheLayout(shared, width, CACHE_TYPES[loader.cache_type])
         self.heads = Heads(

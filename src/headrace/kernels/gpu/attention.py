@@ -19,6 +19,7 @@ PREPARE_HEADS = CudaKernel("attention_prepare.cu", "prepare_heads")
 SCORE_BLOCKS = CudaKernel("attention_select.cu", "score_blocks")
 CHOOSE_BLOCKS = CudaKernel("attention_select.cu", "choose_blocks")
 ATTEND_ROW = CudaKernel("attention_gather.cu", "attend_row")
+ATTEND_NEIGHBOURS = CudaKernel("attention_shared.cu", "attend_neighbours")
 JOIN_SPLITS = CudaKernel("attention_gather.cu", "join_splits")
 
 MAX_WIDTH = 256  # of a head whose sums fit in a warp's registers
@@ -140,6 +141,7 @@ class PromptAttention(CardAttention):
     run = 64
     choosers = 256
     reach = 6
+    neighbours = True
     tiles: dict[str, int] | None = None
 
     def _attend(self, heads: Heads, rows: Rows, batch: Batch) -> None:
@@ -148,8 +150,8 @@ class PromptAttention(CardAttention):
         tiled_end = min(end, self._tiled_end(heads))
         masks = batch.chosen
         if indexer:
-            masks = self.scratch.empty(len(rows), tiled_end // indexer.ratio // 32 + 1, dtype=torch.int32)
-            self._choose(indexer, batch, end, masks if start < tiled_end else None)
+            masks = self.scratch.empty(len(rows), end // indexer.ratio // 32 + 1, dtype=torch.int32)
+            self._choose(indexer, batch, end, masks)
         tiled = max(0, tiled_end - start)
         # A kernel with no rows is still launched, so that a rehearsal at any position meets both.
         if self._tiled_end(heads):
@@ -162,8 +164,26 @@ class PromptAttention(CardAttention):
                 GROUP=layout.group if layout.dtype == torch.int8 else 0, GATED=heads.gated,
                 RATIO=indexer.ratio if indexer else 0, PAGE_TOKENS=PAGE_TOKENS, **tiles,
             )  # fmt: skip
+        if indexer and (shared := self._ring_bytes(heads, indexer)):
+            count = len(rows) - tiled if len(rows) - tiled >= 3 * self.launcher.card.processors else 0
+            some, layout = batch[tiled:], heads.layout
+            self.launcher.cuda(
+                ATTEND_NEIGHBOURS, (cdiv(count, 8), layout.heads), 256,
+                some.out, some.queries, some.projected, some.projected.stride(0), heads.pages.table[rows.span.slot],
+                masks[tiled:], masks.shape[1], start + tiled, count, indexer.budget, heads.scale * log2(e),
+                shared=shared, HEADS=heads.count, KV_HEADS=layout.heads, WIDTH=layout.width, GATED=heads.gated,
+            )  # fmt: skip
+            tiled += count
         if indexer or tiled < len(rows):
             self._gather(heads, batch[tiled:])
+
+    def _ring_bytes(self, heads: Heads, indexer: Indexer) -> int:
+        """The shared memory of attend_neighbours, or 0 where it cannot run."""
+        layout = heads.layout
+        nbytes = 192 * (4 * layout.width + 16) + 32 * (indexer.budget + 1)
+        takes = indexer.ratio == 4 and layout.dtype == torch.float16 and layout.width % 32 == 0 and self.neighbours
+        fits = _head_groups(heads) == layout.heads and nbytes + 1024 <= self.launcher.card.shared_bytes
+        return nbytes if takes and fits else 0
 
     def _tiled_end(self, heads: Heads) -> int:
         """The position from which gathering a row's own keys beats masking the tiles of all of them."""

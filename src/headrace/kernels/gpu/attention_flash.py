@@ -82,10 +82,10 @@ def attend_tiles(
         values = _tile(page, vectors + 1, inside, WIDTH, SCALES, GROUP)
         sums = tl.dot(shares.to(tl.float16), values, sums * fade[:, None])
 
-    sums *= (1 / weight)[:, None]
+    # Narrowed before the gates are loaded, since the registers cannot hold both as float32.
+    means = tl.clamp(sums * (1 / weight)[:, None], -65504.0, 65504.0, tl.PropagateNan.ALL).to(tl.float16)
     if GATED:
         gates = rows.to(tl.int64) * (2 * (HEADS + KV_HEADS) * WIDTH) + (2 * heads + 1) * WIDTH
-        sums *= tl.sigmoid(tl.load(projected + gates[:, None] + columns, real, 0.0))
-    sums = tl.clamp(sums, -65504.0, 65504.0, propagate_nan=tl.PropagateNan.ALL)
+        means = (means * tl.sigmoid(tl.load(projected + gates[:, None] + columns, real, 0.0))).to(tl.float16)
     mine = (first + tl.arange(0, QUERIES) < count * SHARING)[:, None] & real
-    tl.store(out + (rows * HEADS + heads)[:, None] * WIDTH + columns, sums.to(tl.float16), mine)
+    tl.store(out + (rows * HEADS + heads)[:, None] * WIDTH + columns, means, mine)

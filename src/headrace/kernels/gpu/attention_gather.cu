@@ -1,8 +1,5 @@
 // Attention of one row over the keys that it sees, each read once for up to 16 heads that share it.
-#include "attention.cuh"
-
-constexpr int TILE = 16;           // keys that a warp takes at a time
-constexpr float NOTHING = -1e30f;  // the score of no key: finite, so that differences are never NaN
+#include "attention_softmax.cuh"
 
 // Brings a tile's keys (`which` = 0) or values (1) to shared memory, as halves. Lane l knows where token l % TILE lies.
 template <int KV_HEADS, int WIDTH, bool INT8>
@@ -92,8 +89,7 @@ __global__ void __launch_bounds__(32 * WARPS) attend_row(
   } else await_copies();
   __syncthreads();
 
-  // A lane has heads g and g + 8 of the products, as mma() names them.
-  float sums[WIDTH / 8][4] = {}, top[2] = {NOTHING, NOTHING}, weight[2] = {};
+  Softmax<WIDTH> softmax;
   int corner = lane % 16 * PITCH + lane / 16 * 8;
   for (; base < visible; base += step) {
     bool more = base + step < visible;
@@ -101,45 +97,13 @@ __global__ void __launch_bounds__(32 * WARPS) attend_row(
     if (more) page = table[token / PAGE_TOKENS], next = token_at(base + 2 * step);
     await_older_copies();
     __syncwarp();
-    float s[4][4] = {};  // two chains of products for each 8 keys, to halve the latency
-#pragma unroll
-    for (int i = 0; i < WIDTH / 16; i++) {
-      uint4 a = load_tiles(q + corner + 16 * i), b = load_tiles(keys + corner + 16 * i);
-      mma(s[i % 2 * 2], a.x, a.y, a.z, a.w, b.x, b.z);
-      mma(s[i % 2 * 2 + 1], a.x, a.y, a.z, a.w, b.y, b.w);
-    }
+    softmax.weigh([&](int i) { return load_tiles(q + corner + 16 * i); }, keys + corner, visible - base, scale);
     __syncwarp();
     if (more) fetch<KV_HEADS, WIDTH, INT8>(keys, page, Page::key(kv_head, token), 0);
     else close_copies();
-
-    u32 p[2][2];
-    float fade[2];
-#pragma unroll
-    for (int h = 0; h < 2; h++) {
-      float x[4], largest = top[h];
-#pragma unroll
-      for (int i = 0; i < 4; i++) {
-        float score = (s[i / 2][2 * h + i % 2] + s[2 + i / 2][2 * h + i % 2]) * scale;
-        largest = fmaxf(largest, x[i] = base + i / 2 * 8 + 2 * t + i % 2 < visible ? score : NOTHING);
-      }
-      largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
-      largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 2));
-      fade[h] = exp2f(top[h] - largest), top[h] = largest, weight[h] *= fade[h];
-#pragma unroll
-      for (float& value : x) weight[h] += value = exp2f(value - largest);
-      p[h][0] = to_halves(x[0], x[1]), p[h][1] = to_halves(x[2], x[3]);
-    }
-
     await_older_copies();
     __syncwarp();
-#pragma unroll
-    for (int i = 0; i < WIDTH / 16; i++) {
-      uint4 b = load_tiles<true>(values + corner + 16 * i);
-#pragma unroll
-      for (int j = 0; j < 8; j++) sums[2 * i + j / 4][j % 4] *= fade[j % 4 / 2];
-      mma(sums[2 * i], p[0][0], p[1][0], p[0][1], p[1][1], b.x, b.y);
-      mma(sums[2 * i + 1], p[0][0], p[1][0], p[0][1], p[1][1], b.z, b.w);
-    }
+    softmax.add(values + corner);
     __syncwarp();
     if (more) fetch<KV_HEADS, WIDTH, INT8>(values, page, Page::key(kv_head, token), 1);
   }
@@ -148,11 +112,11 @@ __global__ void __launch_bounds__(32 * WARPS) attend_row(
 #pragma unroll
   for (int h = 0; h < 2; h++) {
     int head = lane / 4 + 8 * h;
-    float total = warp_sum<4>(weight[h]);
-    if (t == 0) totals[warp][head] = {top[h], total};
+    float total = warp_sum<4>(softmax.weight[h]);
+    if (t == 0) totals[warp][head] = {softmax.top[h], total};
 #pragma unroll
     for (int i = 0; i < WIDTH / 8; i++)
-      *(float2*)((float*)keys + head * PITCH + 8 * i + 2 * t) = {sums[i][2 * h], sums[i][2 * h + 1]};
+      *(float2*)((float*)keys + head * PITCH + 8 * i + 2 * t) = {softmax.sums[i][2 * h], softmax.sums[i][2 * h + 1]};
   }
   __syncthreads();
 #pragma unroll 3

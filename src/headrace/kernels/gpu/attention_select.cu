@@ -53,23 +53,6 @@ __global__ void __launch_bounds__(128) score_blocks(
   }
 }
 
-// The sum of x over the threads before this one.
-DEVICE u32 sum_before(u32 x) {
-  __shared__ u32 totals[32];
-  u32 lane = threadIdx.x % 32, sum = x;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    u32 other = __shfl_up_sync(ALL_LANES, sum, distance);
-    sum += lane >= distance ? other : 0;
-  }
-  if (lane == 31) totals[threadIdx.x / 32] = sum;
-  __syncthreads();
-  u32 earlier = lane < threadIdx.x / 32 ? totals[lane] : 0;
-#pragma unroll
-  for (int distance = 16; distance; distance /= 2) earlier += __shfl_xor_sync(ALL_LANES, earlier, distance);
-  return earlier + sum - x;
-}
-
 // One block of threads a row. A radix search over the scores' bits (none is negative) finds the last that is chosen;
 // of its equals the first ones win. `chosen` gets the blocks in order and then the open one, unless the row sees
 // everything. `masks`, if there are any, get the same as bits.
@@ -85,7 +68,8 @@ __global__ void __launch_bounds__(THREADS) choose_blocks(
   chosen += (i64)row * (budget + 1), scores += (i64)row * stride;
   wait_for_inputs();
   if (blocks <= budget) {
-    for (int word = threadIdx.x; mask && word < words; word += THREADS) mask[word] = ~0u;
+    for (int word = threadIdx.x; mask && word < words; word += THREADS)
+      mask[word] = ~0u >> max(32 * word + 31 - blocks, 0);
     return;
   }
 

@@ -1,0 +1,118 @@
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import LlamaConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
+
+from headrace.errors import ModelFileError
+from headrace.formats.dequantize import dequantize
+from headrace.formats.open import open_checkpoint
+from headrace.kernels.memory import Heap, Stack
+from headrace.kernels.operands import Activation, Rows, Span
+from headrace.kernels.reference.attention import Attention
+from headrace.kernels.reference.dense import Dense
+from headrace.layers.attention import SelfAttention
+from headrace.layers.loader import Loader
+from headrace.layers.step import Step
+from tests.kernels.compare import relative_error
+from tests.tiny import write_flash
+
+OPS = SimpleNamespace(dense=Dense(), attention=Attention())
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return open_checkpoint(write_flash(tmp_path_factory.mktemp("attention") / "flash.gguf"))
+
+
+def loader_of(model, memory, cache_type="fp32"):
+    sizes = {"slots": 1, "context": 512, "run_rows": 4}
+    return Loader(checkpoint=model, memory=memory, in_place=True, cache_type=cache_type, prefix="blk.3.", **sizes)
+
+
+def by_the_definition(model, x, ratio, adjacent):
+    """In float64, one token at a time, for the tiny model's shape."""
+
+    def weight(name):
+        tensor = model.tensor(f"blk.3.{name}.weight")
+        return torch.tensor(dequantize(tensor.read(), tensor.type)).view(tensor.shape).double()
+
+    def prepared(y, norm, positions):
+        y = y / (y.square().mean(-1, keepdim=True) + 1e-6).sqrt() * weight(norm)
+        for i in range(8):
+            pair = [2 * i, 2 * i + 1] if adjacent else [i, i + 8]
+            turn = (1j * positions.double()[:, None] * 1e7 ** (-i / 8)).exp()
+            y[..., pair] = torch.view_as_real(torch.view_as_complex(y[..., pair].contiguous()) * turn)
+        return y
+
+    x, t = x.double(), torch.arange(len(x))
+    q, gates = (x @ weight("attn_q").T).view(-1, 4, 2, 64).unbind(2)
+    k, v = ((x @ weight(name).T).view(-1, 2, 64).repeat_interleave(2, 1) for name in ("attn_k", "attn_v"))
+    q, k = prepared(q, "attn_q_norm", t), prepared(k, "attn_k_norm", t)
+    if ratio:
+        index_q = prepared((x @ weight("indexer.q_proj").T).view(-1, 4, 32), "indexer.q_norm", t)
+        means = (x @ weight("indexer.k_proj").T).view(-1, ratio, 1, 32).mean(1)
+        pooled = prepared(means, "indexer.k_norm", t[::ratio])[:, 0]
+    out = torch.empty_like(q)
+    for i in range(len(x)):
+        seen = list(range(i + 1))
+        if ratio:
+            scores = (index_q[i] @ pooled[: (i + 1) // ratio].T).relu().sum(0).tolist()
+            best = sorted(range(len(scores)), key=lambda block: -scores[block])[: 32 // ratio]
+            seen = [j for j in seen if j // ratio in (*best, len(scores))]
+        shares = (torch.einsum("hd,nhd->hn", q[i], k[seen]) / 8).softmax(1)
+        out[i] = torch.einsum("hn,nhd->hd", shares, v[seen]) * gates[i].sigmoid()
+    return out.flatten(1) @ weight("attn_output").T
+
+
+@pytest.mark.parametrize(
+    ("ratio", "adjacent", "cache_type", "bound"),
+    [(4, False, "fp32", 1e-5), (3, False, "fp32", 1e-5), (0, True, "fp16", 1e-3), (0, False, "int8", 2e-2)],
+)
+def test_chunks_stored_rows_and_drafts_follow_the_definition(model, ratio, adjacent, cache_type, bound):
+    loader = loader_of(model, Heap(torch.device("cpu")), cache_type)
+    layer = SelfAttention(loader, gated=True, qk_norm=True, compress_ratio=ratio, adjacent_pairs=adjacent)
+    memory = [torch.full((2, pages.nbytes), 0xFF, dtype=torch.uint8) for pages in layer.pages]
+    for pages, two in zip(layer.pages, memory, strict=True):
+        pages.table[0] = torch.tensor([page.data_ptr() for page in two])
+    x = torch.randn(276, 256, generator=torch.Generator().manual_seed(0))
+    expected = by_the_definition(model, x, ratio, adjacent)
+
+    def run(action, start, rows, prompt):
+        positions = torch.arange(start, start + len(rows), dtype=torch.int32)
+        return action(
+            Step(OPS, Rows(0 * positions, positions, Span(0, start) if prompt else None)), Activation(rows, rows)
+        )
+
+    assert relative_error(run(layer, 0, x[:50], True), expected[:50]) < bound
+    run(layer.store, 50, x[50:201], True)
+    assert relative_error(run(layer, 201, x[201:262], True), expected[201:262]) < bound
+    for i in range(262, 276):
+        with_wrong_drafts = torch.cat([x[i : i + 1], x[:3]])
+        assert relative_error(run(layer, i, with_wrong_drafts, False)[0], expected[i]) < bound
+
+
+def test_frequencies_have_the_bits_of_transformers(model):
+    layer = SelfAttention(loader_of(model, Heap(torch.device("cpu"))), gated=True, qk_norm=True)
+    config = LlamaConfig(head_dim=16, rope_parameters={"rope_type": "default", "rope_theta": 1e7})
+    assert torch.equal(layer.heads.frequencies, LlamaRotaryEmbedding(config).inv_freq)
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("attention.head_count", 0),
+        ("attention.head_count_kv", 3),
+        ("attention.value_length", 32),
+        ("attention.indexer.top_k", 2),
+        ("attention.indexer.head_count", 0),
+        ("rope.dimension_count", 48),
+        ("rope.freq_base", 0.0),
+        ("rope.scaling.type", "yarn"),
+    ],
+)
+def test_a_key_that_cannot_be_run_is_named(tmp_path, key, value):
+    model = open_checkpoint(write_flash(tmp_path / "flash.gguf", metadata={f"qwen4exp.{key}": value}))
+    with pytest.raises(ModelFileError, match=key.removeprefix("attention.")):
+        SelfAttention(loader_of(model, Stack.measuring()), gated=True, qk_norm=True, compress_ratio=4)
