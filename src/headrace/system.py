@@ -1,12 +1,18 @@
 """What headrace asks of Linux."""
 
+import ctypes
 import mmap
 import os
+import resource
 import weakref
 from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
+
+PIDFD_OPEN, PROCESS_MADVISE = 434, 440  # system calls that not every Python and C library has a function for
+MAX_RANGES = 1024  # in one call
 
 
 class ScatteredFile:
@@ -30,6 +36,29 @@ class ScatteredFile:
         """Start reading those of these ranges that are not in the page cache, without waiting for them."""
         for start in starts:
             os.posix_fadvise(self._descriptor, start, nbytes, os.POSIX_FADV_WILLNEED)
+
+    def request_pages(self, pages: NDArray[np.int64]) -> bool:
+        """The same for many pages, with the GIL free. False if refused: before Linux 6.12 it takes privileges."""
+        call = ctypes.CDLL(None).syscall
+        if (process := call(PIDFD_OPEN, os.getpid(), 0)) < 0:
+            return False
+        ranges = np.stack([self.bytes.ctypes.data + pages * mmap.PAGESIZE, np.full_like(pages, mmap.PAGESIZE)], axis=1)
+        try:
+            return all(
+                call(PROCESS_MADVISE, process, batch.ctypes, ctypes.c_size_t(len(batch)), mmap.MADV_WILLNEED, 0) > 0
+                for batch in np.array_split(ranges, -(-len(ranges) // MAX_RANGES))
+            )
+        finally:
+            os.close(process)
+
+    def is_cached(self, offsets: Iterable[int]) -> bool:
+        """Touches each of these bytes, up to the first that must come from the disk."""
+        faults = resource.getrusage(resource.RUSAGE_THREAD).ru_majflt
+        for offset in offsets:
+            self.bytes.item(offset)
+            if resource.getrusage(resource.RUSAGE_THREAD).ru_majflt != faults:
+                return False
+        return True
 
 
 def processor_flags() -> set[str]:

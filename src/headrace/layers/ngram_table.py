@@ -12,9 +12,12 @@ from headrace.formats.checkpoint import Checkpoint
 from headrace.system import ScatteredFile
 
 TABLE = "per_layer_token_embd.weight"
-READERS = 64  # each waits for one page at a time, so this is the depth of the disk's queue
-READER_PAGES = 64  # fewer are not worth waking a thread for
-STEP_ROWS = 512  # up to here a system call for each row is quicker than threads
+STEP_ROWS = 256  # up to here, every row is requested by a system call of its own
+PROBES = (
+    64  # rows that tell whether a prompt's are cached. Requesting a cached page takes ten times as long as its row.
+)
+GATHER_ROWS = 8192  # for one thread at a time
+READERS = 32  # threads, and so the depth of the disk's queue where Linux takes no batches of requests
 
 
 def positive(checkpoint: Checkpoint, key: str) -> int:
@@ -77,23 +80,28 @@ class NgramTable:
     def read(self, tokens: NDArray[np.integer], before: Sequence[int], out: NDArray[np.uint8]) -> None:
         """Fill `out`, [T * heads, row_bytes]. `before` ends with the tokens that precede these, if any do."""
         extent, rows = self._extent, self.hash.rows(tokens, before)
+        starts = rows * self.row_bytes + extent.offset
         try:
             file = self._file = self._file or ScatteredFile(extent.path, extent.offset + extent.nbytes)
             file.check()
-            starts = rows * self.row_bytes + extent.offset
             if len(rows) <= STEP_ROWS:
                 file.request(starts.tolist(), self.row_bytes)
-            else:
+            elif not file.is_cached(starts[:: len(rows) // PROBES].tolist()):
                 self._page_in(file, starts)
         except OSError as error:
             raise ModelFileError(f"cannot read {extent.path}: {error.strerror}") from error
         table = file.bytes[extent.offset :].reshape(-1, self.row_bytes)
-        table.take(rows, axis=0, out=out, mode="clip")  # the default mode copies through a buffer
+
+        def gather(first: int) -> None:
+            part = slice(first, first + GATHER_ROWS)
+            table.take(rows[part], axis=0, out=out[part], mode="clip")  # the default mode copies through a buffer
+
+        # NumPy frees the GIL while it copies, and while it waits for a page.
+        list((self._readers.map if len(rows) > GATHER_ROWS else map)(gather, range(0, len(rows), GATHER_ROWS)))
 
     def _page_in(self, file: ScatteredFile, starts: NDArray[np.int64]) -> None:
-        """Touch each page once, in order. NumPy frees the GIL while it waits for them."""
         firsts, lasts = starts // mmap.PAGESIZE, (starts + (self.row_bytes - 1)) // mmap.PAGESIZE
         pages = np.sort(np.concatenate([firsts, lasts[lasts != firsts]]))
         pages = pages[np.diff(pages, prepend=-1) != 0]
-        shares = np.array_split(pages * mmap.PAGESIZE, min(READERS, -(-len(pages) // READER_PAGES)))
-        list(self._readers.map(file.bytes.take, shares))
+        if not file.request_pages(pages):
+            list(self._readers.map(file.bytes.take, np.array_split(pages * mmap.PAGESIZE, READERS)))

@@ -36,6 +36,7 @@ class GpuNgram(Ngram):
             )  # fmt: skip
             kept = count if rows.span is None else min(count, length)
             cuda(
-                KEEP, (kept * streams,), THREADS, projected, shares, rows.slots, rows.positions, layer.tail, count - kept,
+                KEEP, (kept * streams,), THREADS,
+                projected, shares, rows.slots, rows.positions, layer.tail, count - kept,
                 S=streams, N=width, LENGTH=length,
             )  # fmt: skip
