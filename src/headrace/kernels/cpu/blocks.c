@@ -4,20 +4,6 @@
 #define NIBBLES 0x0F0F0F0F
 #define PREFETCH_BYTES 2048
 
-// Sets out[k], in the lane of group g, to bytes 4 * k to 4 * k + 3 at `address`, an expression of g.
-#define LOAD_GROUPS(out, first, address)  \
-    do {                                  \
-        EACH(j, 4) {                      \
-            const uint8_t *at[PIECES];    \
-            EACH(l, PIECES) {             \
-                int g = first + 4 * l + j; \
-                at[l] = address;          \
-            }                             \
-            out[j] = load_pieces(at);     \
-        }                                 \
-        transpose(out);                   \
-    } while (0)
-
 // In each lane, the little-endian number of `size` bytes at `index` in its piece.
 INLINE words field(words pieces, words index, int size) {
     return shuffle(pieces, (index * 0x01010101 + 0x03020100) | (uint32_t)(0x80808080ull << 8 * size));
@@ -255,7 +241,7 @@ const BlockType BLOCK_TYPES[] = {[F32] = {1, 4, 0, 0}, [F16] = {1, 2, 0, 0}, [BF
 
 void expand_row(int type, const uint8_t *row, int64_t columns, float *out) {
     if (!BLOCK_TYPES[type].unpack) {
-        for (int64_t i = 0; i < columns; i += LANES) store(out + i, load_as(type, row, i, columns - i), columns - i);
+        VECTORS(i, n, columns) store(out + i, load_as(type, row, i, n), n);
         return;
     }
     int bias = BLOCK_TYPES[type].wide ? WIDE_BIAS : 0;

@@ -16,6 +16,7 @@ import numpy as np
 
 from headrace.formats.blocks import BLOCK_TYPES, BlockType
 from headrace.formats.dequantize import codebook
+from headrace.kernels.operands import PAGE_TOKENS
 from headrace.system import processor_flags
 
 InstructionSet = Literal["avx512", "avx2", "portable"]
@@ -65,6 +66,7 @@ def built(instructions: InstructionSet, extra_flags: Sequence[str] = ()) -> Iter
 def types_header() -> str:
     quantized = [block for block in BLOCK_TYPES.values() if block.values > 1]
     lines = [
+        f"#define PAGE_TOKENS {PAGE_TOKENS}",
         "enum {" + ", ".join(f"{block.name} = {block.id}" for block in BLOCK_TYPES.values()) + "};",
         "#define QUANTIZED_TYPES(X) " + " ".join(f"X({b.name}, {b.values}, {b.size})" for b in quantized),
     ]

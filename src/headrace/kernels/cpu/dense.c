@@ -16,7 +16,7 @@ typedef struct {
 
 static void quantize_task(const void *argument, int64_t index) {
     const Rows *job = argument;
-    for (int64_t t = index * TASK_ROWS; t < least((index + 1) * TASK_ROWS, job->count); t++)
+    TASK_RANGE(t, index, TASK_ROWS, job->count)
         quantize_row(job->x + t * job->columns, job->columns, (Unit *)job->out + t * divide_up(job->columns, UNIT));
 }
 
@@ -37,7 +37,7 @@ EXPORT void linear(int64_t threads, const Part *parts, int64_t part_count, const
 
 static void gate_task(const void *argument, int64_t index) {
     const Rows *job = argument;
-    for (int64_t t = index * TASK_ROWS; t < least((index + 1) * TASK_ROWS, job->count); t++) {
+    TASK_RANGE(t, index, TASK_ROWS, job->count) {
         const float *gate = job->x + 2 * t * job->columns;
         gate_row(gate, gate + job->columns, job->columns, (float *)job->out + t * job->columns);
     }

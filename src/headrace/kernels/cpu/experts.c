@@ -6,10 +6,10 @@
 #define BATCH_PAIRS 512  // go through the workspace together
 #define TASK_PAIRS 16
 
-// The argument of multiply_experts. Every field has 8 bytes; ExpertCall in experts.py mirrors it.
+// The argument of multiply_experts.
 typedef struct {
     int64_t threads;
-    int64_t width, hidden, types[3];  // gate, up, down
+    int64_t width, hidden, gate_type, up_type, down_type;
     const uint8_t *const *table;      // [experts, 3]; not read for an expert without pairs
     const int32_t *pairs, *starts;    // expert e has pairs[starts[e]] up to pairs[starts[e + 1]]
     int64_t first, end;               // the experts to compute
@@ -35,8 +35,8 @@ EXPORT int64_t expert_workspace(int64_t width, int64_t hidden) {
 static void gather_task(const void *argument, int64_t index) {
     const Batch *b = argument;
     const ExpertCall *c = b->call;
-    int keep = !is_quantized(c->types[0]) || !is_quantized(c->types[1]);
-    for (int64_t i = index * TASK_PAIRS; i < least((index + 1) * TASK_PAIRS, b->count); i++) {
+    int keep = !is_quantized(c->gate_type) || !is_quantized(c->up_type);
+    TASK_RANGE(i, index, TASK_PAIRS, b->count) {
         const uint8_t *row = c->x + b->pairs[i] / c->choices * row_bytes(c->x_type, c->width);
         const float *x = (const float *)row;
         if (keep || c->x_type != F32) expand_row(c->x_type, row, c->width, b->inputs + i * c->width), x = b->inputs + i * c->width;
@@ -47,7 +47,7 @@ static void gather_task(const void *argument, int64_t index) {
 static void activate_task(const void *argument, int64_t index) {
     const Batch *b = argument;
     int64_t hidden = b->call->hidden;
-    for (int64_t i = index * TASK_PAIRS; i < least((index + 1) * TASK_PAIRS, b->count); i++) {
+    TASK_RANGE(i, index, TASK_PAIRS, b->count) {
         gate_row(b->gate + i * hidden, b->up + i * hidden, hidden, b->gate + i * hidden);
         quantize_row(b->gate + i * hidden, hidden, b->quantized_hidden + i * divide_up(hidden, UNIT));
     }
@@ -68,10 +68,10 @@ static void multiply_batch(const ExpertCall *c, int64_t expert, int64_t start, i
         if (pairs <= 0) continue;
         const uint8_t *const *matrices = c->table + 3 * expert;
         EACH(m, 2) inward[2 * used + m] = (Product){
-            matrices[m], c->types[m], hidden, width, pairs, b.inputs + i * width,
+            matrices[m], m ? c->up_type : c->gate_type, hidden, width, pairs, b.inputs + i * width,
             b.quantized_inputs + i * divide_up(width, UNIT), (m ? b.up : b.gate) + i * hidden, hidden, 0};
         outward[used++] = (Product){
-            matrices[2], c->types[2], width, hidden, pairs, b.gate + i * hidden,
+            matrices[2], c->down_type, width, hidden, pairs, b.gate + i * hidden,
             b.quantized_hidden + i * divide_up(hidden, UNIT), c->out, width, b.pairs + i};
     }
     parallel(c->threads, gather_task, &b, divide_up(count, TASK_PAIRS));

@@ -15,23 +15,11 @@ from headrace.kernels.reference.experts import Experts
 INPUT_TYPES = {torch.float32: F32.id, torch.float16: F16.id}
 
 
-class ExpertCall(ctypes.Structure):
-    """The one argument of `multiply_experts` in experts.c, which describes the fields."""
-
-    _fields_ = tuple(
-        (name, ctypes.c_int64)
-        for name in (
-            *("threads", "width", "hidden", "gate_type", "up_type", "down_type", "table", "pairs", "starts"),
-            *("first", "end", "choices", "x", "x_type", "out", "workspace"),
-        )
-    )
-
-
 class NativeExperts(Experts):
     def __init__(self, library: Library, threads: int, scratch: Stack, dense: Dense) -> None:
         super().__init__(dense)
         self._c, self._threads, self._scratch = library.functions, threads, scratch
-        self._workspace = Workspace()
+        self._workspace, self._call = Workspace(), library.structure("ExpertCall")
 
     def route(self, logits: Tensor, out: Routing) -> None:
         count, experts = logits.shape
@@ -62,10 +50,10 @@ class NativeExperts(Experts):
 
     def call(
         self, x: Tensor, groups: Groups, layout: BlobLayout, table: Tensor, span: range, out: Tensor, workspace: int
-    ) -> ExpertCall:
-        """`multiply`, to be run later, and as often as wanted: it holds only the tensors' addresses."""
+    ) -> ctypes.Structure:
+        """The argument that makes `function` do this `multiply`. It holds only addresses, so it can be reused."""
         assert span.step == 1 and workspace % 64 == 0
-        return ExpertCall(
+        return self._call(
             *(self._threads, layout.width, layout.hidden, layout.gate.id, layout.up.id, layout.down.id),
             *(address(table, torch.int64), address(groups.pairs, torch.int32), address(groups.starts, torch.int32)),
             *(span.start, span.stop, out.shape[1], address(x, x.dtype), INPUT_TYPES[x.dtype], address(out), workspace),

@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,14 +26,32 @@ class Library:
         """The functions take their signatures from the source, so the two cannot drift apart."""
         with built(instructions, extra_flags) as path:
             functions = ctypes.CDLL(str(path))
-        for source in SOURCES.glob("*.c"):
-            for result, name, parameters in re.findall(r"^EXPORT (\w+) (\w+)\(([^)]*)\)", source.read_text(), re.M):
-                function = getattr(functions, name)
-                function.restype = _SCALARS[result]
-                function.argtypes = [
-                    ctypes.c_void_p if "*" in text else _SCALARS[text.split()[0]] for text in parameters.split(",")
-                ]
+        for result, name, parameters in re.findall(r"^EXPORT (\w+) (\w+)\(([^)]*)\)", _source(), re.MULTILINE):
+            function = getattr(functions, name)
+            function.restype = _SCALARS[result]
+            function.argtypes = [_c_type(text, text) for text in parameters.split(",")]
         return cls(instructions, functions)
+
+    @staticmethod
+    @cache
+    def structure(name: str) -> type[ctypes.Structure]:
+        """The C structure of that name, whose fields are pointers, int64_t or float."""
+        (body,) = re.findall(rf"typedef struct {{([^}}]*)}} {name};", _source())
+        fields = [
+            (re.findall(r"\w+", text)[-1], _c_type(declaration, text))
+            for declaration in body.split(";")[:-1]
+            for text in declaration.split(",")
+        ]
+        return type(name, (ctypes.Structure,), {"_fields_": fields, "__slots__": ()})
+
+
+@cache
+def _source() -> str:
+    return re.sub("//.*", "", "".join(path.read_text() for path in SOURCES.glob("*.c")))
+
+
+def _c_type(declaration: str, declarator: str) -> Any:
+    return ctypes.c_void_p if "*" in declarator else _SCALARS[declaration.split()[0]]
 
 
 @cache

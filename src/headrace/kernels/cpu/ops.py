@@ -3,12 +3,14 @@
 from dataclasses import replace
 from typing import Literal
 
+from headrace.kernels.cpu.attention import NativeAttention
 from headrace.kernels.cpu.build import InstructionSet
+from headrace.kernels.cpu.delta import NativeDelta
 from headrace.kernels.cpu.dense import NativeDense
 from headrace.kernels.cpu.experts import NativeExperts
 from headrace.kernels.cpu.library import best_library
+from headrace.kernels.cpu.residual import NativeStreams
 from headrace.kernels.ops import Ops
-from headrace.kernels.reference.residual import Streams
 from headrace.system import usable_cores
 
 
@@ -26,6 +28,8 @@ def native_ops(reference: Ops) -> Ops:
     return replace(
         reference,
         dense=dense,
-        streams=Streams(dense, reference.streams.rounding),
+        streams=NativeStreams(*common, dense, reference.streams.rounding),
         experts=NativeExperts(*common, dense),
+        attention=NativeAttention(*common),
+        delta=NativeDelta(*common),
     )

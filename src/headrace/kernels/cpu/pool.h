@@ -1,6 +1,9 @@
 #pragma once
 #include <stdint.h>
 
+// Loops over task `index`'s part of `count` things, where each task has `size` of them.
+#define TASK_RANGE(i, index, size, count) for (int64_t i = (index) * (size); i < ((index) + 1) * (size) && i < (count); i++)
+
 typedef void Task(const void *job, int64_t index);
 
 // Runs task(job, 0) to task(job, count - 1), on the caller and on up to threads - 1 workers. No result may depend on

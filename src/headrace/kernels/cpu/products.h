@@ -21,5 +21,5 @@ INLINE int64_t quantized_bytes(int64_t count, int64_t columns) { return count * 
 
 // out = silu(gate) * up. It may be either of them.
 INLINE void gate_row(const float *gate, const float *up, int64_t count, float *out) {
-    for (int64_t i = 0; i < count; i += LANES) store(out + i, silu(load(gate + i, count - i)) * load(up + i, count - i), count - i);
+    VECTORS(i, n, count) store(out + i, silu(load(gate + i, n)) * load(up + i, n), n);
 }

@@ -2,7 +2,7 @@
 //
 // A vector has LANES lanes of 32 bits. Four lanes make a piece, which is as far as x86 shuffles bytes.
 #pragma once
-#include <stddef.h>
+#include <math.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -24,6 +24,8 @@ typedef __m256i native;
 #define INLINE static inline __attribute__((always_inline))
 #define EXPORT __attribute__((visibility("default")))
 #define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
+// Goes through `count` values a vector at a time. n is what is left from i on, as `load` and `store` take it.
+#define VECTORS(i, n, count) for (int64_t i = 0, n = (count); n > 0; i += LANES, n -= LANES)
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
@@ -60,6 +62,7 @@ INLINE words join_low(words a, words b) { return (words)X86(unpacklo_epi64)((nat
 INLINE words join_high(words a, words b) { return (words)X86(unpackhi_epi64)((native)a, (native)b); }
 INLINE __m128i load_piece(const void *p) { return _mm_loadu_si128(p); }
 INLINE float half_to_float(uint16_t h) { return _cvtsh_ss(h); }
+INLINE uint16_t float_to_half(float x) { return _cvtss_sh(x, _MM_FROUND_TO_NEAREST_INT); }
 #endif
 
 #if defined(AVX512)
@@ -130,6 +133,14 @@ INLINE floats from_halves(words h) {
 
 INLINE floats load_halves(const void *p) { return from_halves(load_shorts(p)); }
 INLINE float half_to_float(uint16_t h) { return from_halves((words){h})[0]; }
+
+// To the nearest, ties to even. x is NaN or within float16's range.
+INLINE uint16_t float_to_half(float x) {
+    uint32_t bits = ((words)splat(x))[0], size = bits & 0x7FFFFFFF, sign = bits >> 16 & 0x8000;
+    if (isnan(x)) return 0x7E00;
+    if (size < 113 << 23) return sign | (uint16_t)((words)splat(fabsf(x) + 0.5f))[0];  // the sum's last place is 2^-24
+    return sign | (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
+}
 #endif
 
 // In each lane, the dot product of 16 codes with 16 int8 inputs. Codes are 0 to 31 unless `wide`. Wide codes are
@@ -176,6 +187,20 @@ INLINE void transpose(words x[4]) {
     x[0] = join_low(a, c), x[1] = join_high(a, c), x[2] = join_low(b, d), x[3] = join_high(b, d);
 }
 
+// Sets out[k], in the lane of group g, to bytes 4 * k to 4 * k + 3 at `address`, an expression of g.
+#define LOAD_GROUPS(out, first, address)  \
+    do {                                  \
+        EACH(j, 4) {                      \
+            const uint8_t *at[PIECES];    \
+            EACH(l, PIECES) {             \
+                int g = first + 4 * l + j; \
+                at[l] = address;          \
+            }                             \
+            out[j] = load_pieces(at);     \
+        }                                 \
+        transpose(out);                   \
+    } while (0)
+
 // The sums of four vectors. Each is taken in the same order, wherever it stands among the four.
 INLINE quad sum_four(floats a, floats b, floats c, floats d) {
     floats ab = (floats)zip_low((words)a, (words)b) + (floats)zip_high((words)a, (words)b);
@@ -188,18 +213,46 @@ INLINE float sum_lanes(floats x) {
     return (y[0] + y[2]) + (y[1] + y[3]);
 }
 
-// The first `count` floats, if that is less than a vector; the other lanes are zero.
+INLINE float largest_lane(floats x) {
+#if defined(AVX512)
+    return _mm512_reduce_max_ps(x);
+#else
+    float largest = x[0];
+    EACH(i, LANES) largest = x[i] > largest ? x[i] : largest;
+    return largest;
+#endif
+}
+
+// A vector, or the first `count` floats if they are fewer. The other lanes are then zero.
 INLINE floats load(const float *p, int64_t count) {
-    if (count >= LANES) return (floats)load_words(p);
-    floats x = {0};
-    memcpy(&x, p, count * sizeof *p);
-    return x;
+    if (__builtin_expect(count >= LANES, 1)) return (floats)load_words(p);
+#if defined(AVX512)
+    return _mm512_maskz_loadu_ps((1 << count) - 1, p);
+#elif defined(AVX2)
+    return _mm256_maskload_ps(p, (native)((ints)lane_numbers() < (int32_t)count));
+#else
+    return (floats){p[0], count > 1 ? p[1] : 0, count > 2 ? p[2] : 0, 0};
+#endif
 }
 
 INLINE void store(float *p, floats x, int64_t count) {
-    if (count >= LANES) memcpy(p, &x, sizeof x);
-    else memcpy(p, &x, count * sizeof *p);
+    if (__builtin_expect(count >= LANES, 1)) memcpy(p, &x, sizeof x);
+#if defined(AVX512)
+    else _mm512_mask_storeu_ps(p, (1 << count) - 1, x);
+#elif defined(AVX2)
+    else _mm256_maskstore_ps(p, (native)((ints)lane_numbers() < (int32_t)count), x);
+#else
+    else EACH(i, 3) if (i < count) p[i] = x[i];
+#endif
 }
+
+INLINE float sum_of_squares(const float *x, int64_t count) {
+    floats sum = {0};
+    VECTORS(i, n, count) sum = mul_add(load(x + i, n), load(x + i, n), sum);
+    return sum_lanes(sum);
+}
+
+INLINE float inverse_rms(const float *x, int64_t count, float epsilon) { return 1 / sqrtf(sum_of_squares(x, count) / count + epsilon); }
 
 #define ROUNDER 0x1.8p23f  // adding it rounds a float to an integer, which the low bits then hold
 

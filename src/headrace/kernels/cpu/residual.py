@@ -1,0 +1,59 @@
+"""The residual streams and their hyper-connections in C."""
+
+import torch
+from torch import Tensor
+
+from headrace.kernels.cpu.library import Library, address, strided
+from headrace.kernels.memory import Stack
+from headrace.kernels.operands import Activation, Mixture, Residual
+from headrace.kernels.reference.dense import Dense, Rounding, rounded
+from headrace.kernels.reference.residual import Mixer, Streams
+
+
+class NativeStreams(Streams):
+    def __init__(self, library: Library, threads: int, scratch: Stack, dense: Dense, rounding: Rounding) -> None:
+        super().__init__(dense, rounding)
+        self._c, self._threads, self._scratch = library.functions, threads, scratch
+
+    def assign(self, residual: Residual, values: Tensor, scale: float = 1.0) -> None:
+        values = values.clone(memory_format=torch.contiguous_format)  # they may be the streams themselves
+        residual.streams.zero_()
+        self.add(residual, values, scale)
+
+    def add(
+        self,
+        residual: Residual,
+        y: Tensor | None,
+        weights: Tensor | float,
+        mixture: Mixture | None = None,
+        gate: Tensor | None = None,
+    ) -> None:
+        count, streams, width = residual.streams.shape
+        self._c.add_to_streams(
+            *(self._threads, count, streams, width),
+            *(address(residual.streams), address(residual.inverse_rms), residual.epsilon),
+            *(address(y), 0 if y is None else y.numel() // (count * width), *strided(gate)),
+            *((*strided(weights), 0) if isinstance(weights, Tensor) else (0, 0, weights)),
+            *((address(mixture.rows), address(mixture.weights), mixture.rows.shape[1]) if mixture else (0, 0, 0)),
+        )
+
+    def norm(self, residual: Residual, gamma: Tensor) -> Activation:
+        count, streams, width = residual.streams.shape
+        assert gamma.numel() == streams * width
+        x = self._scratch.empty(count * streams, width)
+        inputs = address(residual.streams), address(residual.inverse_rms), address(gamma)
+        self._c.norm_streams(self._threads, count, streams, width, *inputs, x.data_ptr())
+        return Activation(x, x)
+
+    def mix(self, residual: Residual, mixer: Mixer) -> tuple[Activation, Tensor]:
+        count, streams, width = residual.streams.shape
+        rank = mixer.up.columns
+        extra = mixer.down.rows - rank
+        x, weights = self._scratch.empty(count, width), self._scratch.empty(count, extra)
+        with self._scratch.scope():
+            normed, hidden = self.norm(residual, mixer.norm).full.view(count, -1), self._scratch.empty(count, rank)
+            low = self.dense.exact(rounded(normed, self.rounding), mixer.down)
+            self._c.activate_mixer(count, streams, rank, extra, address(low), hidden.data_ptr(), weights.data_ptr())
+            gates = self.dense.exact(rounded(hidden, self.rounding), mixer.up)
+            self._c.mean_of_streams(self._threads, count, streams, width, address(normed), address(gates), x.data_ptr())
+        return Activation(x, x), weights
