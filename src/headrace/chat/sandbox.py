@@ -82,11 +82,11 @@ def _stop(child: "subprocess.Popen[bytes]") -> None:
 
 def _compile(source: str, markers: list[str]) -> Callable[..., str]:
     from jinja2 import TemplateRuntimeError, nodes
-    from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     class Environment(ImmutableSandboxedEnvironment):
         def unsafe_undefined(self, obj: Any, attribute: str) -> NoReturn:
-            raise SecurityError(f"it may not read the attribute {attribute!r}")
+            raise TemplateRuntimeError(f"it may not read the attribute {attribute!r}")
 
     def refuse(message: str) -> NoReturn:
         raise TemplateRuntimeError(message)

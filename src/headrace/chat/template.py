@@ -128,9 +128,9 @@ class ChatTemplate:
         if wanted is None or not re.search("enable_thinking|reasoning_effort", self._source):
             return {}
         if wanted not in self._efforts:
-            levels = get_args(Effort)
+            levels = get_args(Effort)[::-1]
             trial = {"messages": [{"role": "user", "content": "Hello"}], "add_generation_prompt": True}
-            for level in sorted(reversed(levels), key=lambda level: abs(levels.index(level) - levels.index(wanted))):
+            for level in sorted(levels, key=lambda level: abs(levels.index(level) - levels.index(wanted))):
                 variables = {"enable_thinking": level != "none"} | (
                     {"reasoning_effort": level} if level != "none" else {}
                 )

@@ -1,0 +1,121 @@
+"""Holds a model's output to a grammar, token by token."""
+
+import threading
+from types import SimpleNamespace
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+
+from headrace.chat.conversation import Conversation
+from headrace.chat.grammar import reply_grammar
+from headrace.chat.parser import ReplyForm
+from headrace.chat.template import THINK_CLOSE, THINK_OPEN
+from headrace.errors import HeadraceError
+from headrace.formats.tokenizer import Tokenizer
+from headrace.request import Constraint
+
+
+class Constraints:
+    """Makes each request's constraint. Safe from any thread."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._index: LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def build(self, conversation: Conversation, form: ReplyForm) -> Constraint | None:
+        """A schema or a forced call binds the whole reply. Strict tools bind it from the model's first call on."""
+        markers = self._tokenizer.markers
+        is_forced = conversation.must_call or conversation.schema is not None
+        opener = markers.get(form.call_form.opener)
+        if not is_forced and (opener is None or not any(tool.strict for tool in form.tools)):
+            return None
+        if conversation.prefill and is_forced:
+            raise HeadraceError("a schema or a forced tool cannot follow the start of an answer: end with a user turn")
+        grammar = reply_grammar(conversation, form.call_form, markers)
+        matcher = LLMatcher(self._vocabulary(), grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+        _check(matcher)
+        think_close = markers.get(THINK_CLOSE)
+        if form.in_reasoning and think_close is None:
+            raise HeadraceError("this model's reasoning cannot be told from its answer: turn reasoning off")
+        return _Grammar(
+            matcher,
+            trigger=None if is_forced else opener,
+            think_open=markers.get(THINK_OPEN) if form.reasons and think_close is not None else None,
+            think_close=think_close,
+            in_reasoning=form.in_reasoning,
+            reasoning_mask=self._all_but_stops() if is_forced else None,
+        )
+
+    def _all_but_stops(self) -> bytes:
+        bits = (1 << self._vocab_size) - 1 - sum(1 << token for token in self._tokenizer.stop_ids)
+        return bits.to_bytes(-(-self._vocab_size // 32) * 4, "little")
+
+    def _vocabulary(self) -> LLTokenizer:
+        """Built at first use, since it takes seconds for a large vocabulary."""
+        with self._lock:
+            if self._index is None:
+                if not self._tokenizer.stop_ids:
+                    raise HeadraceError("the model has no stop token, so a schema cannot be enforced")
+                wrapper = TokenizerWrapper(_Vocabulary(self._tokenizer, self._vocab_size))
+                self._index = LLTokenizer(wrapper, eos_token=sorted(self._tokenizer.stop_ids))
+            return self._index
+
+
+class _Vocabulary(SimpleNamespace):
+    """A tokenizer in the shape that llguidance asks for. It takes a token that begins with 0xFF as a marker."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        markers = {*tokenizer.markers.values(), *tokenizer.stop_ids}
+        self.tokens = [b"\xff" * (token in markers) + tokenizer.token_bytes(token) for token in range(vocab_size)]
+        self.eos_token_id, self.bos_token_id = min(tokenizer.stop_ids), None
+        self._tokenizer = tokenizer
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._tokenizer.encode(text.decode(errors="replace"), special=False)
+
+
+class _Grammar:
+    """Reasoning is free, and so is the text before the trigger, if there is one."""
+
+    def __init__(
+        self,
+        matcher: LLMatcher,
+        *,
+        trigger: int | None,
+        think_open: int | None,
+        think_close: int | None,
+        in_reasoning: bool,
+        reasoning_mask: bytes | None,
+    ) -> None:
+        self._matcher = matcher
+        self._trigger = trigger
+        self._think_open = think_open  # until the first token, which may open a think block
+        self._think_close = think_close
+        self._in_reasoning = in_reasoning
+        self._reasoning_mask = reasoning_mask
+
+    def allowed(self) -> bytes | None:
+        if self._in_reasoning:
+            return self._reasoning_mask
+        if self._trigger is not None:
+            return None
+        mask = self._matcher.compute_bitmask()
+        _check(self._matcher)
+        if self._think_open is not None:
+            return (int.from_bytes(mask, "little") | 1 << self._think_open).to_bytes(len(mask), "little")
+        return mask
+
+    def advance(self, token: int) -> None:
+        think_open, self._think_open = self._think_open, None
+        if self._in_reasoning or token == think_open:
+            self._in_reasoning = token != self._think_close
+        elif self._trigger in (None, token):
+            self._trigger = None
+            self._matcher.consume_token(token)
+            _check(self._matcher)
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        raise HeadraceError(f"the schema cannot be enforced, so make it simpler: {matcher.get_error()[:200]}")

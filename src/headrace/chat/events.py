@@ -1,0 +1,45 @@
+"""What a reply is made of, in the order that the model writes it."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Reasoning:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallStart:
+    name: str
+    id: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class CallArguments:
+    """A piece of a JSON object. The pieces of a call that never ends do not add up to valid JSON."""
+
+    text: str
+
+
+@dataclass(frozen=True, slots=True)
+class CallEnd:
+    whole: bool
+
+
+Delta = Reasoning | Text | CallStart | CallArguments | CallEnd
+
+
+def append(deltas: list[Delta], delta: Delta) -> None:
+    """Add a delta, joined to the last one if it continues it."""
+    if isinstance(delta, Reasoning | Text | CallArguments):
+        if not delta.text:
+            return
+        if deltas and isinstance(last := deltas[-1], type(delta)):
+            deltas[-1] = type(delta)(last.text + delta.text)
+            return
+    deltas.append(delta)
