@@ -14,6 +14,18 @@ DEFAULT_PORT = 8080
 
 
 @dataclass(frozen=True, kw_only=True)
+class Limits:
+    """Not flags: each is well clear of what agents really do."""
+
+    body_bytes: int = 64 << 20
+    body_s: float = 120.0  # for a body to arrive
+    waiting: int = 64  # requests in the queue
+    heartbeat_s: float = 10.0
+    slice_s: float = 5.0  # for which a request keeps its place in the engine while a short one waits
+    stall_s: float = 300.0  # without progress, before /health reports it
+
+
+@dataclass(frozen=True, kw_only=True)
 class ServerOptions:
     host: str = DEFAULT_HOST
     port: int = DEFAULT_PORT  # 0 takes any free port
@@ -22,6 +34,7 @@ class ServerOptions:
     allowed_origins: Sequence[str] = ()  # web pages, other than the server's own, that may call it
     model_name: str = "headrace"
     sampling: Sampling = field(default_factory=Sampling)  # for what a request leaves out
+    limits: Limits = field(default_factory=Limits)
 
     def __post_init__(self) -> None:
         if not 0 <= self.port <= 65535:

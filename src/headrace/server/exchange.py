@@ -1,0 +1,141 @@
+"""One request for text, from its body to the last byte of its reply, for any of the APIs."""
+
+import asyncio
+import json
+import logging
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Receive, Scope, Send
+
+from headrace.server.guard import error_response, json_response, read_body
+from headrace.server.metrics import Metrics
+from headrace.server.options import ServerOptions
+from headrace.server.queue import Queue, Run
+from headrace.server.refusal import OVERFLOW, Refusal
+from headrace.server.reply import Outcome, Reply
+from headrace.server.service import Plan, Service
+from headrace.server.wire import Body, Json, Writer
+
+log = logging.getLogger("headrace")
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    shape: type[Body]
+    service: Service
+    queue: Queue
+    metrics: Metrics
+    options: ServerOptions
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        exchange = _Exchange(self, scope, receive, send)
+        try:
+            await exchange.serve()
+            status = 200
+        except ClientDisconnect:
+            status = 499  # as nginx logs it
+        except Exception as error:
+            refusal = Refusal.of(error)
+            log.info("%s: %d, %s", scope["path"], status := refusal.status, refusal.message)
+            await exchange.refuse(refusal)
+        self.metrics.requests.labels(scope["path"], status).inc()
+
+
+class _Exchange:
+    def __init__(self, endpoint: Endpoint, scope: Scope, receive: Receive, send: Send) -> None:
+        self._endpoint = endpoint
+        self._scope, self._receive, self._send = scope, receive, send
+        self._writer: Writer | None = None
+        self._wants_stream = False
+        self._is_streaming = False  # the headers have gone
+        self._sent_at = 0.0
+
+    async def serve(self) -> None:
+        endpoint = self._endpoint
+        raw = await read_body(Request(self._scope, self._receive), endpoint.options.limits)
+        endpoint.queue.check_room()
+        plan, writer = await asyncio.to_thread(self._plan, raw)
+        del raw
+        run = endpoint.queue.add(plan.request, is_short=plan.is_short)
+        hang_up = asyncio.ensure_future(self._receive())  # after the body, all that can come is the disconnect
+        hang_up.add_done_callback(lambda _: endpoint.queue.drop(run))
+        try:
+            self._raise_failure(run)
+            await self._emit(writer.start(len(plan.request.prompt)))
+            outcome = await self._relay(plan, run, writer)
+        finally:
+            endpoint.queue.drop(run)
+            hang_up.cancel()
+            endpoint.metrics.count_run(run)
+        await self._emit(writer.end(outcome), last=True)
+        if not self._wants_stream:
+            await json_response(writer.whole(outcome))(self._scope, self._receive, self._send)
+        log.info(
+            "%s: %d prompt tokens (%d cached), %d generated, ended by %s",
+            *(self._scope["path"], outcome.prompt_tokens, outcome.cached_tokens, outcome.output_tokens, outcome.reason),
+        )
+
+    async def refuse(self, refusal: Refusal) -> None:
+        writer = self._writer
+        if writer and self._is_streaming:
+            await self._emit([writer.fail(refusal)], last=True)
+        elif writer and self._wants_stream and writer.streams_overflow and refusal.code == OVERFLOW:
+            await self._emit([*writer.start(0), writer.fail(refusal)], last=True)
+        else:
+            await error_response(self._scope, refusal)(self._scope, self._receive, self._send)
+
+    def _plan(self, raw: bytes) -> tuple[Plan, Writer]:
+        body = self._endpoint.shape.read(raw)
+        self._writer = body.writer(body.model or self._endpoint.options.model_name)
+        self._wants_stream = body.stream
+        return self._endpoint.service.plan(body.ask()), self._writer
+
+    async def _relay(self, plan: Plan, run: Run, writer: Writer) -> Outcome:
+        service, heartbeat_s = self._endpoint.service, self._endpoint.options.limits.heartbeat_s
+        reply = Reply(plan, service.tokenizer)
+        while not reply.done:
+            reply.read(await run.take(self._sent_at + heartbeat_s - time.monotonic()))
+            finish = run.finish
+            if reply.done:
+                self._endpoint.queue.drop(run)
+            elif finish is not None and finish.reason in ("stop", "length"):
+                reply.close(cut_short=finish.reason == "length")
+            deltas, logprobs = reply.take()
+            events = list(writer.write(deltas, logprobs)) if deltas or logprobs else []
+            if events or time.monotonic() - self._sent_at >= heartbeat_s:
+                await self._emit(events or [writer.heartbeat()])
+            if finish is not None and not reply.done:
+                self._raise_failure(run)
+                raise ClientDisconnect
+        outcome = reply.outcome(run.cached_tokens)
+        if plan.chat is not None and outcome.stop_string is None:  # before the end, since the next turn comes at once
+            await asyncio.to_thread(service.remember, plan, outcome.message, reply.ids)
+        return outcome
+
+    def _raise_failure(self, run: Run) -> None:
+        if run.finish is not None and run.finish.reason == "error":
+            self._endpoint.queue.check_engine()
+            raise run.finish.error or Refusal(500, "the engine failed on this request")
+
+    async def _emit(self, events: Iterable[Json], *, last: bool = False) -> None:
+        assert self._writer is not None
+        events, self._sent_at = list(events), time.monotonic()
+        if not self._wants_stream:
+            return
+        if self._writer.names_events:
+            text = "".join(f"event: {event['type']}\ndata: {json.dumps(event)}\n\n" for event in events)
+        else:
+            text = "".join(f"data: {json.dumps(event)}\n\n" for event in events) + "data: [DONE]\n\n" * last
+        if not self._is_streaming:
+            self._is_streaming = True
+            await self._send({"type": "http.response.start", "status": 200, "headers": list(_STREAM_HEADERS)})
+        await self._send({"type": "http.response.body", "body": text.encode(), "more_body": not last})

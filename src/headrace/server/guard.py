@@ -1,0 +1,105 @@
+"""Checks that come before any work: the Host and Origin headers, the key, and the type and size of a body."""
+
+import asyncio
+import hmac
+import ipaddress
+import json
+import re
+from collections.abc import Callable
+
+from starlette.datastructures import Headers
+from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from headrace.server import anthropic, openai
+from headrace.server.options import Limits, ServerOptions
+from headrace.server.refusal import Refusal
+from headrace.server.wire import Json
+
+_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+?)\.?)(?::\d+)?")
+_PUBLIC = re.compile(r"/|/health|/page/[\w.]+\.(js|css)")  # these need no key: they hold nothing of the user's
+
+
+def json_response(body: Json, status: int = 200, headers: dict[str, str] | None = None) -> Response:
+    """As ASCII, which can carry even the half of a surrogate pair that a model may write."""
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+def error_response(scope: Scope, refusal: Refusal) -> Response:
+    is_anthropic = scope["path"].startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
+    return json_response((anthropic if is_anthropic else openai).error_body(refusal), refusal.status, refusal.headers)
+
+
+def guarded(app: ASGIApp, options: ServerOptions) -> ASGIApp:
+    """CORS sits between the checks, since a preflight has a Host and an Origin but no key."""
+    guard = _Guard(options)
+    app = _checked(app, guard.check_request)
+    if origins := options.allowed_origins:
+        app = CORSMiddleware(app, origins, ("GET", "POST"), allow_headers=["*"], expose_headers=["retry-after"])
+    return _checked(app, guard.check_source)
+
+
+def _checked(app: ASGIApp, check: Callable[[Scope], None]) -> ASGIApp:
+    async def call(scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            check(scope)
+        except Refusal as refusal:
+            await error_response(scope, refusal)(scope, receive, send)
+        else:
+            await app(scope, receive, send)
+
+    return call
+
+
+class _Guard:
+    def __init__(self, options: ServerOptions) -> None:
+        self._key = options.api_key
+        self._hosts = {name.lower() for name in ("localhost", options.host, *options.allowed_hosts)}
+        self._origins = {origin.lower() for origin in options.allowed_origins}
+
+    def check_source(self, scope: Scope) -> None:
+        headers = Headers(scope=scope)
+        host, origin = headers.get("host", "").lower(), headers.get("origin")
+        if not self._is_own(host):
+            raise Refusal(403, f"the host {host[:100]!r} is not allowed: name it with --allow-host")
+        if origin is not None and origin.lower() not in {f"http://{host}", f"https://{host}", *self._origins}:
+            raise Refusal(403, f"the origin {origin[:100]!r} is not allowed: name it with --allow-origin")
+
+    def check_request(self, scope: Scope) -> None:
+        method, path, headers = scope["method"], scope["path"], Headers(scope=scope)
+        if self._key is not None and not _PUBLIC.fullmatch(path):
+            scheme, _, bearer = headers.get("authorization", "").partition(" ")
+            offered = [bearer.strip() if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]
+            if not any(hmac.compare_digest(key.encode(), self._key.encode()) for key in offered):
+                raise Refusal(401, "the API key is missing or wrong", "invalid_api_key")
+        # A page from anywhere can post a form or plain text without asking first.
+        if method == "POST" and headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+            raise Refusal(415, "a POST needs the header Content-Type: application/json")
+
+    def _is_own(self, host: str) -> bool:
+        """A stranger's page can point its own name at this machine. It cannot do that with an address."""
+        if (match := _HOST.fullmatch(host)) is None:
+            return False
+        try:
+            ipaddress.ip_address(match[1] or match[2])
+        except ValueError:
+            return match[2] in self._hosts
+        return True
+
+
+async def read_body(request: Request, limits: Limits) -> bytes:
+    too_large = Refusal(413, f"the body is larger than the limit of {limits.body_bytes} bytes")
+    if int(request.headers.get("content-length", 0)) > limits.body_bytes:
+        raise too_large
+    chunks, size = [], 0
+    try:
+        async with asyncio.timeout(limits.body_s):
+            async for chunk in request.stream():
+                if (size := size + len(chunk)) > limits.body_bytes:
+                    raise too_large
+                chunks.append(chunk)
+    except TimeoutError:
+        raise Refusal(408, f"the body did not arrive within {limits.body_s:g} s") from None
+    return b"".join(chunks)

@@ -1,0 +1,204 @@
+"""Decides which requests are in the engine, and carries their tokens over to the event loop.
+
+Everything here runs on the loop, but for `Run.deliver`.
+"""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+
+from headrace.request import Event, Finish, Generator, Job, Progress, Request, Token
+from headrace.server.options import Limits
+from headrace.server.refusal import Refusal
+
+log = logging.getLogger("headrace")
+
+# Waking the loop takes the interpreter lock from the engine, so tokens that come faster than this go out together.
+GATHER_S = 0.04
+HEAD_START_S = 60.0  # a short request goes before others that came up to this much earlier
+
+
+class Run:
+    """One request, from the queue to its end. A pause gives it more than one job in the engine."""
+
+    def __init__(self, request: Request, is_short: bool, finished: Callable[["Run", Finish], None]) -> None:
+        self._loop = asyncio.get_running_loop()
+        self.request = request
+        self.is_short = is_short
+        self.tokens: list[Token] = []
+        self.progress: Progress | None = None  # of the first job
+        self.finish: Finish | None = None
+        self.job: Job | None = None
+        self.queued_at = self.started_at = self._loop.time()
+        self.first_token_at: float | None = None
+        self.pausing_for: Run | None = None
+        self.was_paused = False
+        self._finished = finished
+        self._taken = 0
+        self._taken_at = 0.0
+        self._wants_token = False
+        self._waker: asyncio.Future[None] | None = None
+
+    @property
+    def cached_tokens(self) -> int:
+        return self.progress.cached_tokens if self.progress else 0
+
+    @property
+    def can_pause(self) -> bool:
+        """The engine's random stream and its counts for penalties start afresh with each job."""
+        s = self.request.sampling
+        return s.seed is None and (s.presence_penalty, s.frequency_penalty, s.repetition_penalty) == (0, 0, 1)
+
+    def speeds(self) -> dict[str, float]:
+        """Tokens a second so far, as a client sees them."""
+        speeds, first_at = {}, self.first_token_at
+        if self.progress is not None and not self.was_paused:
+            read = (len(self.request.prompt) if first_at else self.progress.read_tokens) - self.cached_tokens
+            if read and (seconds := (first_at or self._loop.time()) - self.started_at) > 0:
+                speeds["prompt"] = read / seconds
+            if first_at and self._taken_at > first_at:
+                speeds["decode"] = (self._taken - 1) / (self._taken_at - first_at)
+        return speeds
+
+    def rest(self) -> Request:
+        if not self.tokens:
+            return self.request
+        prompt, limit = [*self.request.prompt, *(token.id for token in self.tokens)], self.request.max_tokens
+        return replace(self.request, prompt=prompt, max_tokens=limit and limit - len(self.tokens), checkpoints=())
+
+    def deliver(self, event: Event) -> None:
+        if isinstance(event, Token):
+            self.tokens.append(event)
+            if self._wants_token:
+                self._wants_token = False
+                self._on_loop(self._wake)
+        elif isinstance(event, Finish):
+            self._on_loop(self._finished, self, event)
+        elif not self.was_paused or self.progress is None:
+            self.progress = event
+
+    def end(self, finish: Finish) -> None:
+        if self.finish is None:
+            self.finish = finish
+            self._wake()
+
+    async def take(self, timeout_s: float) -> list[Token]:
+        """The tokens since the last call. There are none after a timeout, and no more once `finish` is set."""
+        await self._sleep(self._taken_at + GATHER_S - self._loop.time())
+        self._wants_token = True
+        if self._taken == len(self.tokens):
+            await self._sleep(timeout_s)
+        self._wants_token = False
+        if tokens := self.tokens[self._taken :]:
+            self._taken += len(tokens)
+            self._taken_at = self._loop.time()
+            self.first_token_at = self.first_token_at or self._taken_at
+        return tokens
+
+    async def _sleep(self, seconds: float) -> None:
+        if self.finish is None and seconds > 0:
+            self._waker = self._loop.create_future()
+            timer = self._loop.call_later(seconds, self._wake)
+            try:
+                await self._waker
+            finally:
+                timer.cancel()
+
+    def _wake(self) -> None:
+        if self._waker is not None and not self._waker.done():
+            self._waker.set_result(None)
+
+    def _on_loop(self, callback: Callable[..., None], *arguments: object) -> None:
+        with suppress(RuntimeError):  # the server has stopped
+            self._loop.call_soon_threadsafe(callback, *arguments)
+
+
+class Queue:
+    """First come, first served, except that a short request does not wait behind long work.
+
+    Agents ask small side questions, with deadlines of half a minute, while their main request runs. If the engine is
+    full, the request that has run longest is paused. It goes on from the prefix cache's snapshot of where it stopped.
+    """
+
+    def __init__(self, generator: Generator, limits: Limits, count: Callable[[Finish], None]) -> None:
+        self.waiting: list[Run] = []
+        self.running: list[Run] = []
+        self.is_closed = False
+        self._generator = generator
+        self._limits = limits
+        self._count = count
+        self._timer: asyncio.TimerHandle | None = None
+
+    def check_engine(self) -> None:
+        if self.is_closed:
+            raise Refusal(503, "the server is stopping")
+        if fault := self._generator.status().fault:
+            raise Refusal(503, f"the engine has failed, and the server must be restarted: {fault}")
+
+    def check_room(self) -> None:
+        self.check_engine()
+        if len(self.waiting) >= self._limits.waiting:
+            raise Refusal(429, f"the queue is full, with {len(self.waiting)} requests: try again shortly")
+
+    def add(self, request: Request, *, is_short: bool) -> Run:
+        self.check_room()
+        self.waiting.append(run := Run(request, is_short, self._finished))
+        self._advance()
+        return run
+
+    def drop(self, run: Run, finish: Finish | None = None) -> None:
+        """End a run now. Its place is free once the engine has let go of it."""
+        run.end(finish or Finish(reason="cancelled"))
+        if run in self.waiting:
+            self.waiting.remove(run)
+        elif run.job is not None:
+            run.job.cancel()
+
+    def close(self) -> None:
+        self.is_closed = True
+        for run in [*self.waiting, *self.running]:
+            self.drop(run, Finish(reason="error", error=Refusal(503, "the server is stopping")))
+
+    def _finished(self, run: Run, finish: Finish) -> None:
+        self._count(finish)
+        self.running.remove(run)
+        successor, run.pausing_for, run.job = run.pausing_for, None, None
+        if successor is None or finish.reason != "cancelled":
+            run.end(finish)
+        elif len(run.tokens) == run.request.max_tokens:
+            run.end(replace(finish, reason="length"))
+        elif run.finish is None:
+            run.is_short, run.was_paused = False, True
+            self.waiting.append(run)
+        if successor in self.waiting:
+            self._start(successor)
+        self._advance()
+
+    def _advance(self) -> None:
+        while self.waiting and len(self.running) < self._generator.parallel:
+            self._start(min(self.waiting, key=lambda run: run.queued_at - HEAD_START_S * run.is_short))
+        if self._timer is not None:
+            self._timer.cancel()
+        short = next((run for run in self.waiting if run.is_short), None)
+        if short is None or any(run.pausing_for or run.finish for run in self.running):
+            return
+        if longest := next((run for run in self.running if run.can_pause), None):
+            loop = asyncio.get_running_loop()
+            if (left_s := longest.started_at + self._limits.slice_s - loop.time()) > 0:
+                self._timer = loop.call_later(left_s, self._advance)
+            elif longest.job is not None:
+                log.info("pausing a request after %d tokens, for a short one", len(longest.tokens))
+                longest.pausing_for = short
+                longest.job.cancel()
+
+    def _start(self, run: Run) -> None:
+        self.waiting.remove(run)
+        run.started_at = asyncio.get_running_loop().time()
+        try:
+            run.job = self._generator.submit(run.rest(), run.deliver)
+        except Exception as error:
+            run.end(Finish(reason="error", error=error))
+        else:
+            self.running.append(run)
