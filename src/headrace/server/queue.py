@@ -36,7 +36,7 @@ class Run:
         self.pausing_for: Run | None = None
         self.was_paused = False
         self._finished = finished
-        self._taken = 0
+        self._taken = self._taken_first = 0
         self._taken_at = 0.0
         self._wants_token = False
         self._waker: asyncio.Future[None] | None = None
@@ -59,7 +59,7 @@ class Run:
             if read and (seconds := (first_at or self._loop.time()) - self.started_at) > 0:
                 speeds["prompt"] = read / seconds
             if first_at and self._taken_at > first_at:
-                speeds["decode"] = (self._taken - 1) / (self._taken_at - first_at)
+                speeds["decode"] = (self._taken - self._taken_first) / (self._taken_at - first_at)
         return speeds
 
     def rest(self) -> Request:
@@ -94,7 +94,8 @@ class Run:
         if tokens := self.tokens[self._taken :]:
             self._taken += len(tokens)
             self._taken_at = self._loop.time()
-            self.first_token_at = self.first_token_at or self._taken_at
+            if self.first_token_at is None:
+                self.first_token_at, self._taken_first = self._taken_at, self._taken
         return tokens
 
     async def _sleep(self, seconds: float) -> None:

@@ -68,7 +68,7 @@ async function ask(text) {
       if (choice?.finish_reason === "length") ending = " · cut off at the end of the context";
       if (chunk.usage) {
         const { prompt_tokens: read, completion_tokens: written, prompt_tokens_details: details } = chunk.usage;
-        status = `${written} tokens · prompt of ${read}, ${details.cached_tokens} cached${ending}`;
+        status = `Reply ${written}, prompt ${read}, cached ${details.cached_tokens} tokens${ending}`;
       }
       frame ||= requestAnimationFrame(draw);
     }
