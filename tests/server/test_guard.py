@@ -122,6 +122,7 @@ def test_a_body_that_is_too_large_or_too_slow(site, keyed):
         assert connection.recv(12) == b"HTTP/1.1 413"
     chunked = keyed.http.post(CHAT, content=iter([b" " * 600] * 2), headers=KEY | {"content-type": "application/json"})
     assert chunked.status_code == 413
+    site.post(CHAT, b'{"messages": [' + b"{}," * 2 * Limits().body_values + b"{}]}", 413)
     with serving(site.engine, limits=Limits(body_s=0.05)) as hasty, hasty.send(CHAT, {}, missing=1) as connection:
         assert connection.recv(12) == b"HTTP/1.1 408"
 

@@ -1,7 +1,6 @@
 """Holds a model's output to a grammar, token by token."""
 
 import threading
-from types import SimpleNamespace
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -52,7 +51,7 @@ class Constraints:
         return bits.to_bytes(-(-self._vocab_size // 32) * 4, "little")
 
     def _vocabulary(self) -> LLTokenizer:
-        """Built at first use, since it takes seconds for a large vocabulary."""
+        """Built at first use, since it takes about a second for a large vocabulary."""
         with self._lock:
             if self._index is None:
                 if not self._tokenizer.stop_ids:
@@ -62,7 +61,7 @@ class Constraints:
             return self._index
 
 
-class _Vocabulary(SimpleNamespace):
+class _Vocabulary:
     """A tokenizer in the shape that llguidance asks for. It takes a token that begins with 0xFF as a marker."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int) -> None:

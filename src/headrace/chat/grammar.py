@@ -94,7 +94,7 @@ def _xml_call(name: str, root: Schema) -> str:
             choices.append(f"{rule}_text")
         if others := sorted(types - {"string"}):
             # A reference is to the whole schema, so that travels along, and the references are pointed at it.
-            whole = {"allOf": [item, {"type": others}], "$defs": {"root": root}}
+            whole = {"allOf": [item, {"type": others}], "$defs": {"root": root} if "$ref" in json.dumps(item) else {}}
             rules.append(f"{rule}_json: " + _json(whole).replace('"$ref": "#', '"$ref": "#/$defs/root'))
             choices.append(f"{rule}_json {_VALUE_END}")
         opening = json.dumps(f"<parameter={key}>\n")

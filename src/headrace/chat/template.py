@@ -163,7 +163,7 @@ class ChatTemplate:
 
 
 def refuse_oversize(characters: int, context: int) -> None:
-    """Tokenizing takes about a second a megabyte, so text that has no hope of fitting gets an estimate instead."""
+    """Tokenizing takes about half a second a megabyte, so text that has no hope of fitting gets an estimate instead."""
     if characters > max(1 << 20, 16 * context):
         raise ContextOverflowError(characters // 4, context)
 

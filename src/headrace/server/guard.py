@@ -102,4 +102,6 @@ async def read_body(request: Request, limits: Limits) -> bytes:
                 chunks.append(chunk)
     except TimeoutError:
         raise Refusal(408, f"the body did not arrive within {limits.body_s:g} s") from None
+    if sum(chunk.count(b",") for chunk in chunks) > limits.body_values:
+        raise Refusal(413, f"the body has more than the limit of {limits.body_values} values, counted by its commas")
     return b"".join(chunks)

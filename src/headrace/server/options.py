@@ -18,6 +18,7 @@ class Limits:
     """Not flags: each is well clear of what agents really do."""
 
     body_bytes: int = 64 << 20
+    body_values: int = 1 << 20  # small ones cost far more to check than their bytes suggest
     body_s: float = 120.0  # for a body to arrive
     waiting: int = 64  # requests in the queue
     heartbeat_s: float = 10.0
