@@ -1,9 +1,19 @@
+import ctypes
+
 import pytest
 import torch
 
 from headrace.kernels.cpu.build import instruction_sets
 from headrace.kernels.cpu.library import Library
 from headrace.kernels.memory import Heap
+
+# Checks as calls compile in a fraction of the time.
+SANITIZER = (
+    "-O1",
+    "-fsanitize=address",
+    "-fno-sanitize-address-use-after-scope",
+    "--param=asan-instrumentation-with-call-threshold=0",
+)
 
 
 class Poisoned(Heap):
@@ -17,7 +27,8 @@ class Poisoned(Heap):
 
 @pytest.fixture(scope="session", params=instruction_sets())
 def library(request):
-    return Library.load(request.param)
+    sanitized = hasattr(ctypes.CDLL(None), "__asan_init")
+    return Library.load(request.param, SANITIZER if sanitized else ())
 
 
 @pytest.fixture

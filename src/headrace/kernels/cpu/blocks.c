@@ -4,11 +4,6 @@
 #define NIBBLES 0x0F0F0F0F
 #define PREFETCH_BYTES 2048
 
-// In each lane, the little-endian number of `size` bytes at `index` in its piece.
-INLINE words field(words pieces, words index, int size) {
-    return shuffle(pieces, (index * 0x01010101 + 0x03020100) | (uint32_t)(0x80808080ull << 8 * size));
-}
-
 INLINE words byte_at(const uint8_t *sixteen, words index) { return field(repeat_piece(sixteen), index, 1); }
 INLINE uint16_t short_at(const uint8_t *p) { return p[0] | p[1] << 8; }
 INLINE float half_at(const uint8_t *p) { return half_to_float(short_at(p)); }
@@ -150,14 +145,36 @@ INLINE Unit decode_IQ4_XS(const uint8_t *p, int first) {
     return with_levels(u, IQ4_NL_LEVELS, half_at(p) * to_floats(scale - 32));
 }
 
-// Types with a codebook. An entry holds the number of each value's level: the first four in its bytes' low nibbles,
-// the next four in the high ones. A group is two such entries and 16 sign bits; levels 8 to 15 are for a set sign.
+// Types with a codebook. An entry holds the number of each of its values' levels, and a sign adds 8 to that number.
+// build.py packs an entry into 16 bits, from which one shift moves value i to byte i % 4.
 
-INLINE Unit from_entries(words front, words back, words signs, const int8_t *levels, floats scale) {
-    Unit u;
-    EACH(k, 4) u.codes[k] = ((k < 2 ? front : back) >> k % 2 * 4 & NIBBLES) | spread(signs >> 4 * k) << 3;
+#define LOOK_UP(name, index) look_up(name##_GRID, sizeof name##_GRID / 2, index)
+
+INLINE Unit with_signs(Unit u, words signs, const int8_t *levels, floats scale) {
+    EACH(k, 4) u.codes[k] |= spread(signs >> 4 * k) << 3;
     return with_levels(u, levels, scale);
 }
+
+// From a group's two entries of eight values.
+INLINE Unit eights(words entries) {
+    words front = entries & 0xFFFF, back = entries >> 16;
+    front |= (front & 0xCCCC) << 14, back |= (back & 0xCCCC) << 14;
+    Unit u;
+    EACH(k, 4) u.codes[k] = (k < 2 ? front : back) >> k % 2 * 4 & 0x03030303;
+    return u;
+}
+
+// From a group's four entries of four values: the first and third, and the second and fourth.
+INLINE Unit fours(words even, words odd) {
+    Unit u;
+    EACH(k, 4) {
+        words entry = (k % 2 ? odd : even) >> k / 2 * 16 & 0xFFFF;
+        u.codes[k] = (entry & 0x0F0F) | (entry & 0xF0F0) << 12;
+    }
+    return u;
+}
+
+INLINE words two_bytes(words x) { return (x | x << 8) & 0x00FF00FF; }  // of a 16-bit number, each to its own half
 
 // Two runs of 7 signs, from the low bits of each. The eighth makes the number of set ones even.
 INLINE words even_signs(words front, words back) {
@@ -173,54 +190,49 @@ INLINE Unit decode_IQ1_M(const uint8_t *p, int first) {
     uint16_t d = 0;
     EACH(i, 4) d |= p[49 + 2 * i] >> 4 << 4 * i;
     words scale = field(repeat_piece(p + 40), 8 + g / 4 * 2, 2) >> g % 4 * 3 & 7;
-    words front = gather(IQ1_M_GRID, (low & 255) | (high & 7) << 8), back = gather(IQ1_M_GRID, low >> 8 | (high & 0x70) << 4);
+    words entries = LOOK_UP(IQ1_M, two_bytes(low) | (high & 7) << 8 | (high & 0x70) << 20);
     words signs = ((high >> 3 & 1) | (high & 0x80) << 1) * 255;
-    return from_entries(front, back, signs, IQ1_M_LEVELS, odd_scale(half_to_float(d) / 8, scale));
+    return with_signs(eights(entries), signs, IQ1_M_LEVELS, odd_scale(half_to_float(d) / 8, scale));
 }
 
 INLINE Unit decode_IQ2_XXS(const uint8_t *p, int first) {
     words g = lane_numbers(), x = load_words(p + 2 + 4 * first);
-    words index = field(x, g / 2 % 2 * 8 + g % 2 * 2, 2), rest = field(x, g / 2 % 2 * 8 + 4, 4), signs = rest >> g % 2 * 14;
-    words front = gather(IQ2_XXS_GRID, index & 255), back = gather(IQ2_XXS_GRID, index >> 8);
-    return from_entries(front, back, even_signs(signs, signs >> 7), IQ2_XXS_LEVELS, odd_scale(half_at(p) / 8, rest >> 28));
+    words entries = LOOK_UP(IQ2_XXS, two_bytes(field(x, g / 2 % 2 * 8 + g % 2 * 2, 2)));
+    words rest = field(x, g / 2 % 2 * 8 + 4, 4), signs = rest >> g % 2 * 14;
+    return with_signs(eights(entries), even_signs(signs, signs >> 7), IQ2_XXS_LEVELS,
+                      odd_scale(half_at(p) / 8, rest >> 28));
 }
 
 INLINE Unit decode_IQ2_XS(const uint8_t *p, int first) {
     words g = lane_numbers() + first, x = load_words(p + 2 + 4 * first);
-    words scale = byte_at(p + 58, 8 + g / 2) >> g % 2 * 4 & 15;
-    words front = gather(IQ2_XS_GRID, x & 511), back = gather(IQ2_XS_GRID, x >> 16 & 511);
-    return from_entries(front, back, even_signs(x >> 9, x >> 25), IQ2_XS_LEVELS, odd_scale(half_at(p) / 8, scale));
+    words entries = LOOK_UP(IQ2_XS, x & 0x01FF01FF), scale = byte_at(p + 58, 8 + g / 2) >> g % 2 * 4 & 15;
+    return with_signs(eights(entries), even_signs(x >> 9, x >> 25), IQ2_XS_LEVELS, odd_scale(half_at(p) / 8, scale));
 }
 
 INLINE Unit decode_IQ2_S(const uint8_t *p, int first) {
     words g = lane_numbers() + first, low = load_shorts(p + 2 + 2 * first), signs = load_shorts(p + 34 + 2 * first);
     words high = byte_at(p + 66, g / 2) >> g % 2 * 4, scale = byte_at(p + 66, 8 + g / 2) >> g % 2 * 4 & 15;
-    words front = gather(IQ2_S_GRID, (low & 255) | (high & 3) << 8), back = gather(IQ2_S_GRID, low >> 8 | (high & 12) << 6);
-    return from_entries(front, back, signs, IQ2_S_LEVELS, odd_scale(half_at(p) / 8, scale));
-}
-
-// Joins entries k and k + 1 of a codebook with four values to an entry. `high` has each index's ninth bit.
-INLINE words two_entries(const uint32_t *grid, words low, words high, int k) {
-    words entries[2];
-    EACH(i, 2) entries[i] = gather(grid, (low >> 8 * (k + i) & 255) | (high >> (k + i) & 1) << 8);
-    return entries[0] | entries[1] << 4;
+    words entries = LOOK_UP(IQ2_S, two_bytes(low) | (high & 3) << 8 | (high & 12) << 22);
+    return with_signs(eights(entries), signs, IQ2_S_LEVELS, odd_scale(half_at(p) / 8, scale));
 }
 
 INLINE Unit decode_IQ3_XXS(const uint8_t *p, int first) {
     words g = lane_numbers(), index = load_words(p + 2 + 4 * first), x = load_shorts(p + 66 + 2 * first);
     words rest = field(x, g / 2 % 2 * 8, 2) | field(x, g / 2 % 2 * 8 + 4, 2) << 16, signs = rest >> g % 2 * 14;
-    words front = two_entries(IQ3_XXS_GRID, index, (words){0}, 0), back = two_entries(IQ3_XXS_GRID, index, (words){0}, 2);
-    return from_entries(front, back, even_signs(signs, signs >> 7), IQ3_XXS_LEVELS, odd_scale(half_at(p) / 4, rest >> 28));
+    Unit u = fours(LOOK_UP(IQ3_XXS, index & 0x00FF00FF), LOOK_UP(IQ3_XXS, index >> 8 & 0x00FF00FF));
+    return with_signs(u, even_signs(signs, signs >> 7), IQ3_XXS_LEVELS, odd_scale(half_at(p) / 4, rest >> 28));
 }
 
 INLINE Unit decode_IQ3_S(const uint8_t *p, int first) {
     words g = lane_numbers() + first, low = load_words(p + 2 + 4 * first), signs = load_shorts(p + 74 + 2 * first);
-    words high = byte_at(p + 66, g / 2) >> g % 2 * 4, scale = byte_at(p + 94, 12 + g / 4) >> g / 2 % 2 * 4 & 15;
-    words front = two_entries(IQ3_S_GRID, low, high, 0), back = two_entries(IQ3_S_GRID, low, high, 2);
-    return from_entries(front, back, signs, IQ3_S_LEVELS, odd_scale(half_at(p), scale));
+    words high = spread(byte_at(p + 66, g / 2) >> g % 2 * 4), scale = byte_at(p + 94, 12 + g / 4) >> g / 2 % 2 * 4 & 15;
+    words even = (low & 0x00FF00FF) | (high << 8 & 0x01000100), odd = (low >> 8 & 0x00FF00FF) | (high & 0x01000100);
+    return with_signs(fours(LOOK_UP(IQ3_S, even), LOOK_UP(IQ3_S, odd)), signs, IQ3_S_LEVELS,
+                      odd_scale(half_at(p), scale));
 }
 
-INLINE void unpack(Unit decode(const uint8_t *, int), int values, int size, const uint8_t *p, int64_t columns, Unit *out) {
+INLINE void unpack(Unit decode(const uint8_t *, int), int values, int size, const uint8_t *p, int64_t columns,
+                   Unit *out) {
     int step = most(values, UNIT), nbytes = step / values * size;
     for (; columns >= step; columns -= step, p += nbytes) {
         EACH(line, divide_up(nbytes, 64)) __builtin_prefetch(p + PREFETCH_BYTES + 64 * line);
@@ -237,7 +249,8 @@ QUANTIZED_TYPES(UNPACKER)
 
 #define IS_WIDE(name) (name == Q6_K || name == Q8_0 || #name[0] == 'I')
 #define ENTRY(name, values, size) [name] = {values, size, IS_WIDE(name), unpack_##name},
-const BlockType BLOCK_TYPES[] = {[F32] = {1, 4, 0, 0}, [F16] = {1, 2, 0, 0}, [BF16] = {1, 2, 0, 0}, QUANTIZED_TYPES(ENTRY)};
+const BlockType BLOCK_TYPES[] = {
+    [F32] = {1, 4, 0, 0}, [F16] = {1, 2, 0, 0}, [BF16] = {1, 2, 0, 0}, QUANTIZED_TYPES(ENTRY)};
 
 void expand_row(int type, const uint8_t *row, int64_t columns, float *out) {
     if (!BLOCK_TYPES[type].unpack) {

@@ -24,7 +24,9 @@ typedef struct {
 
 extern const BlockType BLOCK_TYPES[];  // by id
 
-INLINE int64_t row_bytes(int type, int64_t columns) { return columns / BLOCK_TYPES[type].values * BLOCK_TYPES[type].size; }
+INLINE int64_t row_bytes(int type, int64_t columns) {
+    return columns / BLOCK_TYPES[type].values * BLOCK_TYPES[type].size;
+}
 
 // `count` values of a float type, as in `load`.
 INLINE floats load_as(int type, const uint8_t *row, int64_t column, int64_t count) {

@@ -30,7 +30,10 @@ FEATURES: dict[InstructionSet, tuple[str, ...]] = {
     "portable": (),
 }
 # Contraction is off so that every copy of an inlined sum rounds alike.
-FLAGS = ("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing", "-fvisibility=hidden")
+FLAGS = (
+    *("-std=gnu11", "-O2", "-ffp-contract=off", "-fno-math-errno", "-fno-strict-aliasing"),
+    *("-fstack-clash-protection", "-fvisibility=hidden"),
+)
 
 
 class BuildError(Exception):
@@ -76,16 +79,16 @@ def types_header() -> str:
 
 
 def _tables(block: BlockType) -> Iterator[str]:
-    """A codebook as blocks.c reads it: 16 levels, and entries that hold a level's number in each nibble."""
+    """A codebook as blocks.c reads it: 16 levels, and entries that hold the number of each value's level."""
     if (book := codebook(block)) is None:
         return
     if book.shape[1] == 1:
         levels = book[:, 0]
     else:
         sizes = np.unique(book)
-        shifts = np.array([0, 8, 16, 24, 4, 12, 20, 28][: book.shape[1]])
+        shifts = np.array([0, 8, 2, 10, 4, 12, 6, 14] if book.shape[1] == 8 else [0, 8, 4, 12])
         entries = (np.searchsorted(sizes, book) << shifts).sum(1)
-        yield f"static const uint32_t {block.name}_GRID[] = {{{', '.join(map(str, entries.tolist()))}}};"
+        yield f"_Alignas(64) static const uint16_t {block.name}_GRID[] = {{{', '.join(map(str, entries.tolist()))}}};"
         sizes = np.resize(sizes, 8)
         # IQ1_M's sign is that of a shift by an eighth.
         levels = np.concatenate([8 * sizes + 1, 8 * sizes - 1] if block.name == "IQ1_M" else [sizes, -sizes])

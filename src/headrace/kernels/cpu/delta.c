@@ -28,14 +28,16 @@ INLINE int64_t channels(const Recurrence *layer) { return (2 * layer->key_heads 
 static void convolve_task(const void *argument, int64_t head) {
     const Job *job = argument;
     const Recurrence *layer = job->layer;
-    int64_t width = layer->width, first = head * width, all = channels(layer), length = layer->tail_length, count = layer->tap_count;
+    int64_t width = layer->width, first = head * width, all = channels(layer), length = layer->tail_length,
+            count = layer->tap_count;
     float taps[count][width];
     for (int64_t i = 0; i < width; i++)
         for (int64_t j = 0; j < count; j++) taps[j][i] = layer->taps[(first + i) * count + j];
     for (int64_t t = 0; t < job->count; t++) {
         float *inputs[count], *out = job->mixed + t * all + first;
         for (int64_t j = 0; j < count; j++)
-            inputs[j] = layer->tail + (job->slots[t] * length + (job->positions[t] + length + j + 1 - count) % length) * all + first;
+            inputs[j] = layer->tail +
+                        (job->slots[t] * length + (job->positions[t] + length + j + 1 - count) % length) * all + first;
         memcpy(inputs[count - 1], job->projected + t * (all + layer->heads * width) + first, sizeof *taps);
         VECTORS(i, n, width) {
             floats sum = {0};
@@ -49,18 +51,22 @@ static void convolve_task(const void *argument, int64_t head) {
 }
 
 // For `rows` (up to 4) rows of a matrix S: S *= decay; S += beta * (v - S k) k'; out = S q.
-INLINE void advance(float *matrix, int64_t width, int64_t rows, const float *q, const float *k, const float *v, float decay,
-                    float beta, float *out) {
+INLINE void advance(float *matrix, int64_t width, int64_t rows, const float *q, const float *k, const float *v,
+                    float decay, float beta, float *out) {
     floats recalled[4] = {0}, read[4] = {0};
-    VECTORS(i, n, width) EACH(r, 4) if (r < rows) recalled[r] = mul_add(load(matrix + r * width + i, n), load(k + i, n), recalled[r]);
+    VECTORS(i, n, width)
+        EACH(r, 4)
+            if (r < rows) recalled[r] = mul_add(load(matrix + r * width + i, n), load(k + i, n), recalled[r]);
     quad values = {0};
     memcpy(&values, v, rows * sizeof *v);
     quad updates = beta * (values - decay * sum_four(recalled[0], recalled[1], recalled[2], recalled[3]));
-    VECTORS(i, n, width) EACH(r, 4) if (r < rows) {
-        floats s = mul_add(splat(updates[r]), load(k + i, n), decay * load(matrix + r * width + i, n));
-        store(matrix + r * width + i, s, n);
-        read[r] = mul_add(s, load(q + i, n), read[r]);
-    }
+    VECTORS(i, n, width)
+        EACH(r, 4)
+            if (r < rows) {
+                floats s = mul_add(splat(updates[r]), load(k + i, n), decay * load(matrix + r * width + i, n));
+                store(matrix + r * width + i, s, n);
+                read[r] = mul_add(s, load(q + i, n), read[r]);
+            }
     quad results = sum_four(read[0], read[1], read[2], read[3]);
     memcpy(out, &results, rows * sizeof *out);
 }
@@ -78,7 +84,8 @@ static void head_task(const void *argument, int64_t head) {
         if (job->accepted && (is_first || !job->accepted[t])) continue;
 
         const float *q = job->mixed + t * all + head % layer->key_heads * width, *k = q + layer->key_heads * width;
-        const float *v = job->mixed + t * all + (2 * layer->key_heads + head) * width, *rates = job->rates + t * 2 * heads + head;
+        const float *v = job->mixed + t * all + (2 * layer->key_heads + head) * width,
+                    *rates = job->rates + t * 2 * heads + head;
         float beta = 1 / (1 + expf(-rates[0])), alpha = rates[heads] + layer->decay_bias[head];
         float decay = expf(layer->decay[head] * (alpha > 20 ? alpha : log1pf(expf(alpha))));
         int64_t r = 0;
@@ -96,14 +103,15 @@ static void head_task(const void *argument, int64_t head) {
     }
 }
 
-EXPORT void recur(int64_t threads, const Recurrence *layer, const int32_t *slots, const int32_t *positions, int64_t count,
-                  int64_t has_drafts, const float *projected, const float *rates, float *mixed, float *out) {
+EXPORT void recur(int64_t threads, const Recurrence *layer, const int32_t *slots, const int32_t *positions,
+                  int64_t count, int64_t has_drafts, const float *projected, const float *rates, float *mixed,
+                  float *out) {
     Job job = {layer, slots, positions, count, has_drafts, projected, rates, mixed, out, 0};
     parallel(threads, convolve_task, &job, 2 * layer->key_heads + layer->heads);
     parallel(threads, head_task, &job, layer->heads);
 }
 
-EXPORT void commit_drafts(int64_t threads, const Recurrence *layer, const int32_t *slots, int64_t count, const float *rates,
-                          float *mixed, const int32_t *accepted) {
+EXPORT void commit_drafts(int64_t threads, const Recurrence *layer, const int32_t *slots, int64_t count,
+                          const float *rates, float *mixed, const int32_t *accepted) {
     parallel(threads, head_task, &(Job){layer, slots, 0, count, 0, 0, rates, mixed, 0, accepted}, layer->heads);
 }

@@ -23,15 +23,16 @@ static void quantize_task(const void *argument, int64_t index) {
 EXPORT int64_t linear_workspace(int64_t count, int64_t columns) { return quantized_bytes(count, columns); }
 
 // out[count, all the parts' rows] from x[count, columns]. Without a workspace the product is exact: in float32.
-EXPORT void linear(int64_t threads, const Part *parts, int64_t part_count, const float *x, int64_t count, int64_t columns,
-                   float *out, Unit *workspace) {
+EXPORT void linear(int64_t threads, const Part *parts, int64_t part_count, const float *x, int64_t count,
+                   int64_t columns, float *out, Unit *workspace) {
     int64_t rows = 0, quantize = 0;
     for (int i = 0; i < part_count; i++) rows += parts[i].rows, quantize |= workspace && is_quantized(parts[i].type);
     if (!count) return;
     if (quantize) parallel(threads, quantize_task, &(Rows){x, count, columns, workspace}, divide_up(count, TASK_ROWS));
     Product products[part_count];
     for (int i = 0; i < part_count; out += parts[i++].rows)
-        products[i] = (Product){parts[i].weights, parts[i].type, parts[i].rows, columns, count, x, workspace, out, rows, 0};
+        products[i] =
+            (Product){parts[i].weights, parts[i].type, parts[i].rows, columns, count, x, workspace, out, rows, 0};
     multiply(threads, products, part_count);
 }
 
@@ -49,7 +50,8 @@ EXPORT void gate(int64_t threads, const float *both, int64_t count, int64_t colu
 }
 
 // Rows `ids` of the weights as float32, or the first `count` without ids.
-EXPORT void expand(const uint8_t *weights, int64_t type, int64_t columns, const int32_t *ids, int64_t count, float *out) {
+EXPORT void expand(const uint8_t *weights, int64_t type, int64_t columns, const int32_t *ids, int64_t count,
+                   float *out) {
     for (int64_t t = 0; t < count; t++)
         expand_row(type, weights + (ids ? ids[t] : t) * row_bytes(type, columns), columns, out + t * columns);
 }

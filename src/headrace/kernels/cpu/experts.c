@@ -10,14 +10,14 @@
 typedef struct {
     int64_t threads;
     int64_t width, hidden, gate_type, up_type, down_type;
-    const uint8_t *const *table;      // [experts, 3]; not read for an expert without pairs
-    const int32_t *pairs, *starts;    // expert e has pairs[starts[e]] up to pairs[starts[e + 1]]
-    int64_t first, end;               // the experts to compute
-    int64_t choices;                  // pair p takes row p / choices of x
-    const uint8_t *x;                 // [tokens, width]
-    int64_t x_type;                   // F32 or F16
-    float *out;                       // [pairs, width]
-    uint8_t *workspace;               // expert_workspace bytes, on a multiple of 64
+    const uint8_t *const *table;    // [experts, 3]; not read for an expert without pairs
+    const int32_t *pairs, *starts;  // expert e has pairs[starts[e]] up to pairs[starts[e + 1]]
+    int64_t first, end;             // the experts to compute
+    int64_t choices;                // pair p takes row p / choices of x
+    const uint8_t *x;               // [tokens, width]
+    int64_t x_type;                 // F32 or F16
+    float *out;                     // [pairs, width]
+    uint8_t *workspace;             // expert_workspace bytes, on a multiple of 64
 } ExpertCall;
 
 typedef struct {
@@ -29,7 +29,8 @@ typedef struct {
 } Batch;
 
 EXPORT int64_t expert_workspace(int64_t width, int64_t hidden) {
-    return quantized_bytes(BATCH_PAIRS, width) + quantized_bytes(BATCH_PAIRS, hidden) + BATCH_PAIRS * 4 * (width + 2 * hidden);
+    return quantized_bytes(BATCH_PAIRS, width) + quantized_bytes(BATCH_PAIRS, hidden) +
+           BATCH_PAIRS * 4 * (width + 2 * hidden);
 }
 
 static void gather_task(const void *argument, int64_t index) {
@@ -39,7 +40,8 @@ static void gather_task(const void *argument, int64_t index) {
     TASK_RANGE(i, index, TASK_PAIRS, b->count) {
         const uint8_t *row = c->x + b->pairs[i] / c->choices * row_bytes(c->x_type, c->width);
         const float *x = (const float *)row;
-        if (keep || c->x_type != F32) expand_row(c->x_type, row, c->width, b->inputs + i * c->width), x = b->inputs + i * c->width;
+        if (keep || c->x_type != F32)
+            expand_row(c->x_type, row, c->width, b->inputs + i * c->width), x = b->inputs + i * c->width;
         quantize_row(x, c->width, b->quantized_inputs + i * divide_up(c->width, UNIT));
     }
 }
@@ -67,12 +69,27 @@ static void multiply_batch(const ExpertCall *c, int64_t expert, int64_t start, i
         int64_t i = most(c->starts[expert], start) - start, pairs = least(c->starts[expert + 1], end) - start - i;
         if (pairs <= 0) continue;
         const uint8_t *const *matrices = c->table + 3 * expert;
-        EACH(m, 2) inward[2 * used + m] = (Product){
-            matrices[m], m ? c->up_type : c->gate_type, hidden, width, pairs, b.inputs + i * width,
-            b.quantized_inputs + i * divide_up(width, UNIT), (m ? b.up : b.gate) + i * hidden, hidden, 0};
-        outward[used++] = (Product){
-            matrices[2], c->down_type, width, hidden, pairs, b.gate + i * hidden,
-            b.quantized_hidden + i * divide_up(hidden, UNIT), c->out, width, b.pairs + i};
+        EACH(m, 2)
+            inward[2 * used + m] = (Product){matrices[m],
+                                             m ? c->up_type : c->gate_type,
+                                             hidden,
+                                             width,
+                                             pairs,
+                                             b.inputs + i * width,
+                                             b.quantized_inputs + i * divide_up(width, UNIT),
+                                             (m ? b.up : b.gate) + i * hidden,
+                                             hidden,
+                                             0};
+        outward[used++] = (Product){matrices[2],
+                                    c->down_type,
+                                    width,
+                                    hidden,
+                                    pairs,
+                                    b.gate + i * hidden,
+                                    b.quantized_hidden + i * divide_up(hidden, UNIT),
+                                    c->out,
+                                    width,
+                                    b.pairs + i};
     }
     parallel(c->threads, gather_task, &b, divide_up(count, TASK_PAIRS));
     multiply(c->threads, inward, 2 * used);

@@ -2,7 +2,8 @@
 #include <stdint.h>
 
 // Loops over task `index`'s part of `count` things, where each task has `size` of them.
-#define TASK_RANGE(i, index, size, count) for (int64_t i = (index) * (size); i < ((index) + 1) * (size) && i < (count); i++)
+#define TASK_RANGE(i, index, size, count) \
+    for (int64_t i = (index) * (size); i < ((index) + 1) * (size) && i < (count); i++)
 
 typedef void Task(const void *job, int64_t index);
 

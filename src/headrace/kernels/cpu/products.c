@@ -2,7 +2,7 @@
 #include "products.h"
 
 #define PANEL_BYTES (16 << 10)
-#define TASK_INPUTS 128       // their units stay in the second-level cache while the panels pass
+#define TASK_INPUTS 128        // their units stay in the second-level cache while the panels pass
 #define TASK_BYTES (64 << 10)  // of weights: at least this much, so that prefetching gets going
 #define TASKS_PER_THREAD 16
 #define UNIT_INPUTS 2  // to a tile of four rows, as the registers allow
@@ -23,16 +23,18 @@ INLINE void put(const Product *p, int64_t input, int64_t row, const floats sums[
 INLINE void unit_tile(const Product *p, const Unit *panel, int64_t row, int64_t input, int inputs, int wide) {
     int64_t units = divide_up(p->columns, UNIT);
     floats sums[UNIT_INPUTS][4] = {0};
-    for (int64_t u = 0; u < units; u++) EACH(r, 4) EACH(t, inputs) {
-        const Unit *w = &panel[r * units + u], *x = &p->quantized[(input + t) * units + u];
-        floats sum = mul_add(w->offset, x->total, sums[t][r]);
-        sums[t][r] = mul_add(dot_codes(w->codes, x->codes, wide), w->scale * x->scale, sum);
-    }
+    for (int64_t u = 0; u < units; u++)
+        EACH(r, 4)
+            EACH(t, inputs) {
+                const Unit *w = &panel[r * units + u], *x = &p->quantized[(input + t) * units + u];
+                floats sum = mul_add(w->offset, x->total, sums[t][r]);
+                sums[t][r] = mul_add(dot_codes(w->codes, x->codes, wide), w->scale * x->scale, sum);
+            }
     EACH(t, inputs) put(p, input + t, row, sums[t]);
 }
 
-INLINE void float_step(const Product *p, int type, const uint8_t *const rows[4], int64_t input, int inputs, int64_t column,
-                       int64_t count, floats sums[][4]) {
+INLINE void float_step(const Product *p, int type, const uint8_t *const rows[4], int64_t input, int inputs,
+                       int64_t column, int64_t count, floats sums[][4]) {
     EACH(r, 4) {
         floats w = load_as(type, rows[r], column, count);
         EACH(t, inputs) sums[t][r] = mul_add(w, load(p->inputs + (input + t) * p->columns + column, count), sums[t][r]);
@@ -45,7 +47,8 @@ INLINE void float_tile(const Product *p, int type, const uint8_t *panel, int64_t
     EACH(r, 4) rows[r] = panel + least(r, p->rows - 1 - row) * p->columns * size;
     floats sums[FLOAT_INPUTS][4] = {0};
     for (; column + LANES <= p->columns; column += LANES) {
-        if (inputs == 1) EACH(r, 4) __builtin_prefetch(rows[r] + (PREFETCH_ROWS * p->columns + column) * size);
+        if (inputs == 1)
+            EACH(r, 4) __builtin_prefetch(rows[r] + (PREFETCH_ROWS * p->columns + column) * size);
         float_step(p, type, rows, input, inputs, column, LANES, sums);
     }
     if (column < p->columns) float_step(p, type, rows, input, inputs, column, p->columns - column, sums);
@@ -55,7 +58,8 @@ INLINE void float_tile(const Product *p, int type, const uint8_t *panel, int64_t
 INLINE void unit_panel(const Product *p, const Unit *panel, Range at, int wide) {
     int64_t units = divide_up(p->columns, UNIT), t = at.input;
     for (; t + UNIT_INPUTS <= at.end_input; t += UNIT_INPUTS)
-        for (int64_t r = at.row; r < at.end_row; r += 4) unit_tile(p, panel + (r - at.row) * units, r, t, UNIT_INPUTS, wide);
+        for (int64_t r = at.row; r < at.end_row; r += 4)
+            unit_tile(p, panel + (r - at.row) * units, r, t, UNIT_INPUTS, wide);
     for (; t < at.end_input; t++)
         for (int64_t r = at.row; r < at.end_row; r += 4) unit_tile(p, panel + (r - at.row) * units, r, t, 1, wide);
 }
@@ -63,7 +67,8 @@ INLINE void unit_panel(const Product *p, const Unit *panel, Range at, int wide) 
 INLINE void float_panel(const Product *p, int type, const uint8_t *panel, Range at) {
     int64_t stride = p->columns * (type == F32 ? 4 : 2), t = at.input;
     for (; t + FLOAT_INPUTS <= at.end_input; t += FLOAT_INPUTS)
-        for (int64_t r = at.row; r < at.end_row; r += 4) float_tile(p, type, panel + (r - at.row) * stride, r, t, FLOAT_INPUTS);
+        for (int64_t r = at.row; r < at.end_row; r += 4)
+            float_tile(p, type, panel + (r - at.row) * stride, r, t, FLOAT_INPUTS);
     for (; t < at.end_input; t++)
         for (int64_t r = at.row; r < at.end_row; r += 4) float_tile(p, type, panel + (r - at.row) * stride, r, t, 1);
 }
@@ -75,12 +80,14 @@ static void multiply_panel(const Product *p, Range at) {
     if (block->unpack && p->quantized) {
         int64_t units = divide_up(p->columns, UNIT), padded = divide_up(rows, 4) * 4;
         Unit panel[padded * units];
-        for (int64_t r = 0; r < padded; r++) block->unpack(weights + least(r, rows - 1) * stride, p->columns, panel + r * units);
+        for (int64_t r = 0; r < padded; r++)
+            block->unpack(weights + least(r, rows - 1) * stride, p->columns, panel + r * units);
         if (LANES == 8 && block->wide) unit_panel(p, panel, at, 1);
         else unit_panel(p, panel, at, 0);
     } else if (block->unpack) {
         _Alignas(64) float panel[rows * p->columns];
-        for (int64_t r = 0; r < rows; r++) expand_row(p->type, weights + r * stride, p->columns, panel + r * p->columns);
+        for (int64_t r = 0; r < rows; r++)
+            expand_row(p->type, weights + r * stride, p->columns, panel + r * p->columns);
         float_panel(p, F32, (const uint8_t *)panel, at);
     } else if (p->type == F32) {
         float_panel(p, F32, weights, at);
@@ -98,7 +105,8 @@ typedef struct {
 } Job;
 
 static int64_t task_rows(const Job *job, const Product *p) {
-    return 16 * divide_up(job->task_bytes, 16 * row_bytes(p->type, p->columns) * divide_up(least(p->count, TASK_INPUTS), 8));
+    return 16 *
+           divide_up(job->task_bytes, 16 * row_bytes(p->type, p->columns) * divide_up(least(p->count, TASK_INPUTS), 8));
 }
 
 static void multiply_task(const void *argument, int64_t index) {

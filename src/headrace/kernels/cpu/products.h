@@ -17,7 +17,9 @@ typedef struct {
 void multiply(int threads, const Product *products, int count);
 
 INLINE int is_quantized(int type) { return BLOCK_TYPES[type].unpack != 0; }
-INLINE int64_t quantized_bytes(int64_t count, int64_t columns) { return count * divide_up(columns, UNIT) * sizeof(Unit); }
+INLINE int64_t quantized_bytes(int64_t count, int64_t columns) {
+    return count * divide_up(columns, UNIT) * sizeof(Unit);
+}
 
 // out = silu(gate) * up. It may be either of them.
 INLINE void gate_row(const float *gate, const float *up, int64_t count, float *out) {

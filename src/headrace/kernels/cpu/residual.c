@@ -23,7 +23,8 @@ static void add_task(const void *argument, int64_t index) {
         floats gate = a.gate ? sigmoid(splat(a.gate[t * a.gate_stride])) : splat(1);
         VECTORS(i, n, a.width) {
             floats mixture = {0};
-            for (int64_t p = t * a.choices; p < (t + 1) * a.choices; p++) mixture += a.row_weights[p] * load(a.rows + p * a.width + i, n);
+            for (int64_t p = t * a.choices; p < (t + 1) * a.choices; p++)
+                mixture += a.row_weights[p] * load(a.rows + p * a.width + i, n);
             for (int64_t s = 0; s < a.streams; s++) {
                 floats total = mixture;
                 if (a.y) total += gate * load(a.y + (a.y_streams > 1 ? t * a.streams + s : t) * a.width + i, n);
@@ -31,16 +32,17 @@ static void add_task(const void *argument, int64_t index) {
                 store(values + s * a.width + i, load(values + s * a.width + i, n) + total, n);
             }
         }
-        for (int64_t s = 0; s < a.streams; s++) a.inverse_rms[t * a.streams + s] = inverse_rms(values + s * a.width, a.width, a.epsilon);
+        for (int64_t s = 0; s < a.streams; s++)
+            a.inverse_rms[t * a.streams + s] = inverse_rms(values + s * a.width, a.width, a.epsilon);
     }
 }
 
-EXPORT void add_to_streams(int64_t threads, int64_t count, int64_t streams, int64_t width, float *values, float *inverse_rms,
-                           float epsilon, const float *y, int64_t y_streams, const float *gate, int64_t gate_stride,
-                           const float *weights, int64_t weights_stride, float weight, const float *rows,
-                           const float *row_weights, int64_t choices) {
-    Addition a = {count, streams, width, values, inverse_rms, epsilon, y, y_streams, gate, weights,
-                  gate_stride, weights_stride, weight, rows, row_weights, choices};
+EXPORT void add_to_streams(int64_t threads, int64_t count, int64_t streams, int64_t width, float *values,
+                           float *inverse_rms, float epsilon, const float *y, int64_t y_streams, const float *gate,
+                           int64_t gate_stride, const float *weights, int64_t weights_stride, float weight,
+                           const float *rows, const float *row_weights, int64_t choices) {
+    Addition a = {count, streams, width,       values,         inverse_rms, epsilon, y,           y_streams,
+                  gate,  weights, gate_stride, weights_stride, weight,      rows,    row_weights, choices};
     parallel(threads, add_task, &a, divide_up(count, TASK_ROWS));
 }
 
@@ -54,17 +56,21 @@ static void norm_task(const void *argument, int64_t index) {
     const Reading r = *(const Reading *)argument;
     TASK_RANGE(row, index, TASK_ROWS, r.count * r.streams) {
         const float *x = r.values + row * r.width, *gamma = r.gamma + row % r.streams * r.width;
-        VECTORS(i, n, r.width) store(r.out + row * r.width + i, load(x + i, n) * r.factors[row] * load(gamma + i, n), n);
+        VECTORS(i, n, r.width)
+            store(r.out + row * r.width + i, load(x + i, n) * r.factors[row] * load(gamma + i, n), n);
     }
 }
 
 EXPORT void norm_streams(int64_t threads, int64_t count, int64_t streams, int64_t width, const float *values,
                          const float *inverse_rms, const float *gamma, float *out) {
-    parallel(threads, norm_task, &(Reading){count, streams, width, values, inverse_rms, gamma, out}, divide_up(count * streams, TASK_ROWS));
+    parallel(threads, norm_task, &(Reading){count, streams, width, values, inverse_rms, gamma, out},
+             divide_up(count * streams, TASK_ROWS));
 }
 
-// Between a hyper-connection's two products: from low[count, rank + extra] to hidden[count, rank] and weights[count, extra].
-EXPORT void activate_mixer(int64_t count, int64_t streams, int64_t rank, int64_t extra, const float *low, float *hidden, float *weights) {
+// Between a hyper-connection's two products: from low[count, rank + extra] to hidden[count, rank] and weights[count,
+// extra].
+EXPORT void activate_mixer(int64_t count, int64_t streams, int64_t rank, int64_t extra, const float *low, float *hidden,
+                           float *weights) {
     for (int64_t t = 0; t < count; t++, low += rank + extra, hidden += rank, weights += extra) {
         VECTORS(i, n, rank) store(hidden + i, silu(load(low + i, n) / (float)streams), n);
         VECTORS(i, n, extra) store(weights + i, 2 * sigmoid(load(low + rank + i, n) / (float)streams), n);
@@ -73,12 +79,13 @@ EXPORT void activate_mixer(int64_t count, int64_t streams, int64_t rank, int64_t
 
 static void mean_task(const void *argument, int64_t index) {
     const Reading r = *(const Reading *)argument;
-    TASK_RANGE(t, index, TASK_ROWS, r.count) VECTORS(i, n, r.width) {
-        floats sum = {0};
-        for (int64_t row = t * r.streams; row < (t + 1) * r.streams; row++)
-            sum += sigmoid(load(r.factors + row * r.width + i, n)) * load(r.values + row * r.width + i, n);
-        store(r.out + t * r.width + i, sum / (float)r.streams, n);
-    }
+    TASK_RANGE(t, index, TASK_ROWS, r.count)
+        VECTORS(i, n, r.width) {
+            floats sum = {0};
+            for (int64_t row = t * r.streams; row < (t + 1) * r.streams; row++)
+                sum += sigmoid(load(r.factors + row * r.width + i, n)) * load(r.values + row * r.width + i, n);
+            store(r.out + t * r.width + i, sum / (float)r.streams, n);
+        }
 }
 
 // out[count, width] = the mean over the streams of sigmoid(gates) * normed.

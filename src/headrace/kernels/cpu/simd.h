@@ -23,14 +23,14 @@ typedef __m256i native;
 #define PIECES (LANES / 4)
 #define INLINE static inline __attribute__((always_inline))
 #define EXPORT __attribute__((visibility("default")))
-#define EACH(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
+#define EACH(i, count) _Pragma("GCC unroll 32") for (int i = 0; i < (count); i++)
 // Goes through `count` values a vector at a time. n is what is left from i on, as `load` and `store` take it.
 #define VECTORS(i, n, count) for (int64_t i = 0, n = (count); n > 0; i += LANES, n -= LANES)
 
 typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES)));
-typedef uint8_t bytes __attribute__((vector_size(4 * LANES)));
+typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 typedef float quad __attribute__((vector_size(16)));
 
 INLINE int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -71,7 +71,6 @@ INLINE words load_shorts(const void *p) { return (words)_mm512_cvtepu16_epi32(_m
 INLINE floats load_halves(const void *p) { return _mm512_cvtph_ps(_mm256_loadu_si256(p)); }
 INLINE floats load_int8(const void *p) { return _mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(load_piece(p))); }
 INLINE floats from_halves(words h) { return _mm512_cvtph_ps(_mm512_cvtepi32_epi16((native)h)); }
-INLINE words gather(const uint32_t *table, words i) { return (words)_mm512_i32gather_epi32((native)i, table, 4); }
 
 INLINE words load_pieces(const uint8_t *const at[PIECES]) {
     native x = _mm512_inserti32x4(_mm512_castsi128_si512(load_piece(at[0])), load_piece(at[1]), 1);
@@ -88,8 +87,9 @@ INLINE words repeat_piece(const void *p) { return (words)_mm256_broadcastsi128_s
 INLINE words load_shorts(const void *p) { return (words)_mm256_cvtepu16_epi32(load_piece(p)); }
 INLINE floats load_halves(const void *p) { return _mm256_cvtph_ps(load_piece(p)); }
 INLINE floats load_int8(const void *p) { return _mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64(p))); }
-INLINE words gather(const uint32_t *table, words i) { return (words)_mm256_i32gather_epi32((int *)table, (native)i, 4); }
-INLINE words load_pieces(const uint8_t *const at[PIECES]) { return (words)_mm256_set_m128i(load_piece(at[1]), load_piece(at[0])); }
+INLINE words load_pieces(const uint8_t *const at[PIECES]) {
+    return (words)_mm256_set_m128i(load_piece(at[1]), load_piece(at[0]));
+}
 INLINE quad sum_pieces(floats x) { return _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1); }
 
 INLINE floats from_halves(words h) {
@@ -105,13 +105,14 @@ INLINE words join_low(words a, words b) { return (words){a[0], a[1], b[0], b[1]}
 INLINE words join_high(words a, words b) { return (words){a[2], a[3], b[2], b[3]}; }
 INLINE words repeat_piece(const void *p) { return load_words(p); }
 INLINE words load_pieces(const uint8_t *const at[PIECES]) { return load_words(at[0]); }
-INLINE words gather(const uint32_t *t, words i) { return (words){t[i[0]], t[i[1]], t[i[2]], t[i[3]]}; }
 INLINE quad sum_pieces(floats x) { return x; }
 
 INLINE words shuffle(words table, words index) {
-    bytes out;
-    EACH(i, 16) out[i] = ((bytes)index)[i] & 0x80 ? 0 : ((bytes)table)[((bytes)index)[i] & 15];
-    return (words)out;
+    uint8_t from[16], at[16];
+    memcpy(from, &table, 16), memcpy(at, &index, 16);
+    words out = {0};
+    EACH(b, 4) out |= (words){from[at[b]], from[at[4 + b]], from[at[8 + b]], from[at[12 + b]]} << 8 * b;
+    return out;
 }
 
 INLINE words load_shorts(const void *p) {
@@ -143,6 +144,39 @@ INLINE uint16_t float_to_half(float x) {
 }
 #endif
 
+// In each lane, the little-endian number of `size` bytes at `index` in its piece.
+INLINE words field(words pieces, words index, int size) {
+#ifdef X86
+    return shuffle(pieces, (index * 0x01010101 + 0x03020100) | (uint32_t)(0x80808080ull << 8 * size));
+#else
+    uint32_t x[4] = {0};
+    EACH(i, 4) x[i] = pieces[index[i] / 4] >> index[i] % 4 * 8 & (uint32_t)((1ull << 8 * size) - 1);
+    return (words){x[0], x[1], x[2], x[3]};
+#endif
+}
+
+// Replaces both halves of each lane by their entries in a table. Gather instructions are slower, on some processors
+// many times so.
+INLINE words look_up(const uint16_t *table, int size, words index) {
+#if defined(AVX512)
+    native found[32];
+    int count = size / 64;
+    EACH(i, count)
+        found[i] = _mm512_permutex2var_epi16((native)load_words(table + 64 * i), (native)index,
+                                             (native)load_words(table + 64 * i + 32));
+    EACH(level, __builtin_ctz(count)) {
+        __mmask32 is_upper = _mm512_test_epi16_mask((native)index, _mm512_set1_epi16(64 << level));
+        EACH(i, count >> (level + 1)) found[i] = _mm512_mask_blend_epi16(is_upper, found[2 * i], found[2 * i + 1]);
+    }
+    return (words)found[0];
+#else
+    (void)size;
+    shorts at = (shorts)index, found;
+    EACH(i, 2 * LANES) found[i] = table[(uint16_t)at[i]];
+    return (words)found;
+#endif
+}
+
 // In each lane, the dot product of 16 codes with 16 int8 inputs. Codes are 0 to 31 unless `wide`. Wide codes are
 // int8 plus WIDE_BIAS, because VNNI multiplies unsigned by signed bytes.
 #if defined(AVX512)
@@ -160,7 +194,8 @@ INLINE floats dot_codes(const words codes[4], const words inputs[4], int wide) {
     EACH(k, 4) {
         native w = (native)codes[k], x = (native)inputs[k];
         if (wide)
-            sum = _mm256_add_epi32(sum, _mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)), ones));
+            sum = _mm256_add_epi32(
+                sum, _mm256_madd_epi16(_mm256_maddubs_epi16(_mm256_abs_epi8(w), _mm256_sign_epi8(x, w)), ones));
         else  // 8 * 31 * 127 fits 16 bits
             sum = _mm256_add_epi16(sum, _mm256_maddubs_epi16(w, x));
     }
@@ -169,7 +204,6 @@ INLINE floats dot_codes(const words codes[4], const words inputs[4], int wide) {
 #else
 #define WIDE_BIAS 0
 INLINE floats dot_codes(const words codes[4], const words inputs[4], int wide) {
-    typedef int16_t shorts __attribute__((vector_size(16)));
     (void)wide;
     ints sum = {0};
     EACH(k, 4) {
@@ -188,17 +222,17 @@ INLINE void transpose(words x[4]) {
 }
 
 // Sets out[k], in the lane of group g, to bytes 4 * k to 4 * k + 3 at `address`, an expression of g.
-#define LOAD_GROUPS(out, first, address)  \
-    do {                                  \
-        EACH(j, 4) {                      \
-            const uint8_t *at[PIECES];    \
-            EACH(l, PIECES) {             \
+#define LOAD_GROUPS(out, first, address)   \
+    do {                                   \
+        EACH(j, 4) {                       \
+            const uint8_t *at[PIECES];     \
+            EACH(l, PIECES) {              \
                 int g = first + 4 * l + j; \
-                at[l] = address;          \
-            }                             \
-            out[j] = load_pieces(at);     \
-        }                                 \
-        transpose(out);                   \
+                at[l] = address;           \
+            }                              \
+            out[j] = load_pieces(at);      \
+        }                                  \
+        transpose(out);                    \
     } while (0)
 
 // The sums of four vectors. Each is taken in the same order, wherever it stands among the four.
@@ -242,7 +276,9 @@ INLINE void store(float *p, floats x, int64_t count) {
 #elif defined(AVX2)
     else _mm256_maskstore_ps(p, (native)((ints)lane_numbers() < (int32_t)count), x);
 #else
-    else EACH(i, 3) if (i < count) p[i] = x[i];
+    else
+        EACH(i, 3)
+            if (i < count) p[i] = x[i];
 #endif
 }
 
@@ -252,7 +288,9 @@ INLINE float sum_of_squares(const float *x, int64_t count) {
     return sum_lanes(sum);
 }
 
-INLINE float inverse_rms(const float *x, int64_t count, float epsilon) { return 1 / sqrtf(sum_of_squares(x, count) / count + epsilon); }
+INLINE float inverse_rms(const float *x, int64_t count, float epsilon) {
+    return 1 / sqrtf(sum_of_squares(x, count) / count + epsilon);
+}
 
 #define ROUNDER 0x1.8p23f  // adding it rounds a float to an integer, which the low bits then hold
 
