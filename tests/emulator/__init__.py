@@ -40,7 +40,7 @@ class Emulator(Launcher):
     device = torch.device("cpu")
 
     def __init__(self):
-        super().__init__(Card(arch=86, processors=2))
+        super().__init__(Card(arch=86, processors=2, has_bf16=False))  # the interpreter gets BF16 wrong
         self.cells = ArgumentCells()
 
     def prepare(self, variants, progress):

@@ -163,3 +163,37 @@ class Mixture:
 
     rows: Tensor  # [T, K, N]
     weights: Tensor  # float32 [T, K]
+
+    def __getitem__(self, rows: slice) -> "Mixture":
+        return Mixture(self.rows[rows], self.weights[rows])
+
+
+FREE, LENT = -1, -2  # a cache slot without an expert: empty, or given up to context or scratch
+
+
+@dataclass(frozen=True)
+class Directory:
+    """A lane's expert cache, as kernels read and change it. Experts are numbered through all layers."""
+
+    slots: Tensor  # int32 [experts]: where each is cached, or FREE
+    owners: Tensor  # int32 [slots]: whom each holds, or FREE or LENT
+    scores: Tensor  # float32 [experts]: the sum of the gains at each use
+    gain: Tensor  # float32 [1]. It grows with every step, which ages the scores without touching them.
+    addresses: Tensor  # int64 [slots]
+    homes: Tensor  # int64 [experts]: each one's blob in mapped host memory
+    tallies: Tensor  # int64 [layers, 2]: look-ups and misses
+
+
+@dataclass(frozen=True)
+class Shelf:
+    """One layer's part of a directory."""
+
+    layer: int
+    experts: int
+    layout: BlobLayout
+    owned: range  # the experts that this lane computes
+    slots: range  # those of the layout's size, which all such layers share
+
+    @property
+    def base(self) -> int:
+        return self.layer * self.experts

@@ -106,11 +106,11 @@ def _compile_cuda(source: bytes, variant: Variant, arch: int) -> Binary:
     _, program = nvrtc.nvrtcCreateProgram(source, variant.kernel.file.encode(), len(names), [*headers.values()], names)
     try:
         nvrtc.nvrtcAddNameExpression(program, expression)
-        options = [f"--gpu-architecture=sm_{arch}".encode(), b"--std=c++17"]
+        options = [f"--gpu-architecture=sm_{arch}".encode(), b"--std=c++17", b"--device-as-default-execution-space"]
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0] != nvrtc.nvrtcResult.NVRTC_SUCCESS:
             log = b" " * nvrtc.nvrtcGetProgramLogSize(program)[1]
             nvrtc.nvrtcGetProgramLog(program, log)
-            raise HeadraceError(f"NVRTC cannot compile {variant.instantiation} for sm_{arch}:\n{log.decode()}")
+            raise HeadraceError(f"NVRTC cannot compile {variant.instantiation} for sm_{arch}:\n{log[:-1].decode()}")
         image = b" " * nvrtc.nvrtcGetCUBINSize(program)[1]
         nvrtc.nvrtcGetCUBIN(program, image)
         return Binary(image, nvrtc.nvrtcGetLoweredName(program, expression)[1].decode())

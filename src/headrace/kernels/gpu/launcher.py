@@ -34,11 +34,13 @@ HIDDEN_ARGUMENTS = 4  # Triton appends pointers to scratch that our kernels do n
 class Card:
     arch: int  # 86 for sm_86
     processors: int
+    has_bf16: bool = True
 
     @classmethod
     def of(cls, device: torch.device) -> "Card":
         properties = torch.cuda.get_device_properties(device)
-        return cls(10 * properties.major + properties.minor, properties.multi_processor_count)
+        arch = 10 * properties.major + properties.minor
+        return cls(arch, properties.multi_processor_count, has_bf16=arch >= 80)
 
     @property
     def shared_bytes(self) -> int:

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import silu
 
 from headrace.formats.dequantize import dequantize
-from headrace.kernels.operands import Matrix, Packed
+from headrace.kernels.operands import MAX_STEP_ROWS, Matrix, Packed
 
 SLAB_VALUES = 1 << 22  # expanded at a time, so that a vocabulary's matrix never is whole
 
@@ -27,9 +27,18 @@ def rounded(x: Tensor, rounding: Rounding) -> Tensor:
     return high if rounding is Rounding.BF16 else high + (x - high).bfloat16().float()
 
 
+def product(x: Tensor, matrix: Tensor) -> Tensor:
+    """BLAS sums in an order that depends on the number of rows, so a decode step's rows go one by one."""
+    return x @ matrix.T if len(x) > MAX_STEP_ROWS else torch.stack([matrix @ row for row in x])
+
+
 class Dense:
     def __init__(self, rounding: Rounding = Rounding.NONE) -> None:
         self.rounding = rounding
+
+    def move(self, to: Tensor, source: Tensor) -> None:
+        """Copy contiguous words of 4 bytes. Either side may be mapped host memory."""
+        to.copy_(source)
 
     def expand(self, weights: Packed) -> Tensor:
         """To float32 [rows, columns]."""
@@ -43,7 +52,7 @@ class Dense:
         """[T, columns], float32 or float16, to float32 [T, rows]."""
         slab = max(1, SLAB_VALUES // weights.columns)
         slabs = [Packed(data, part.type) for part in weights.parts for data in part.data.split(slab)]
-        return torch.cat([x.float() @ self.expand(part).T for part in slabs], dim=1)
+        return torch.cat([product(x.float(), self.expand(part)) for part in slabs], dim=1)
 
     def precise(self, x: Tensor, weights: Matrix) -> Tensor:
         """`linear` of a float32 input, for a projection that feeds a discrete choice or a long recurrence."""

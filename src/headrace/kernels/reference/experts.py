@@ -1,13 +1,14 @@
 """Routed experts, read through a table of addresses."""
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
 from headrace.formats.blocks import BlockType
 from headrace.kernels.memory import view_at
-from headrace.kernels.operands import BlobLayout, Groups, Packed, Routing
-from headrace.kernels.reference.dense import Dense
+from headrace.kernels.operands import FREE, LENT, BlobLayout, Directory, Groups, Packed, Routing, Shelf
+from headrace.kernels.reference.dense import Dense, product
 
 
 class Experts:
@@ -45,6 +46,30 @@ class Experts:
             if len(pairs):
                 gate, up, down = addresses[expert]
                 inputs = x[pairs // out.shape[1]].float()
-                hidden = silu(inputs @ matrix(gate, layout.gate, layout.hidden).T)
-                hidden *= inputs @ matrix(up, layout.up, layout.hidden).T
-                out.flatten(0, 1)[pairs] = (hidden @ matrix(down, layout.down, layout.width).T).to(out.dtype)
+                hidden = silu(product(inputs, matrix(gate, layout.gate, layout.hidden)))
+                hidden *= product(inputs, matrix(up, layout.up, layout.hidden))
+                out.flatten(0, 1)[pairs] = product(hidden, matrix(down, layout.down, layout.width)).to(out.dtype)
+
+
+def admit(directory: Directory, shelf: Shelf, chosen: Tensor) -> list[int]:
+    """The cache's policy, on the host: count a step's uses, and give each missed expert the least worthy slot.
+
+    A slot that the step reads is never taken. Returns the layer's experts that got a slot and are yet to be copied.
+    """
+    slots, owners, scores = directory.slots.numpy(), directory.owners.numpy(), directory.scores.numpy()
+    experts, uses = np.unique(chosen.numpy(), return_counts=True)
+    owned = (experts >= shelf.owned.start) & (experts < shelf.owned.stop)
+    experts = experts[owned] + shelf.base
+    scores[experts] += directory.gain.numpy() * uses[owned].astype(np.float32)
+    missed = experts[slots[experts] < 0]
+    directory.tallies.numpy()[shelf.layer] += len(experts), len(missed)
+    if not len(missed):
+        return []
+    held = owners[shelf.slots.start : shelf.slots.stop]
+    candidates = np.flatnonzero((held != LENT) & ~np.isin(held, experts))
+    worth = np.where(held[candidates] == FREE, -1, scores[held[candidates]])
+    victims = shelf.slots.start + candidates[np.argsort(worth, kind="stable")[: len(missed)]]
+    missed = missed[: len(victims)]
+    slots[owners[victims][owners[victims] != FREE]] = FREE
+    owners[victims], slots[missed] = missed, victims
+    return (missed - shelf.base).tolist()

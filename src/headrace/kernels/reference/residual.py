@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from headrace.kernels.operands import Activation, Matrix, Mixture, Residual
+from headrace.kernels.operands import Activation, Matrix, Mixture, Residual, Rows
 from headrace.kernels.reference.dense import Dense, Rounding, rounded
 
 
@@ -65,6 +65,23 @@ class Streams:
         gates = self.dense.exact(rounded(silu(low[:, :rank]), self.rounding), mixer.up).sigmoid()
         x = (gates.view(count, streams, -1) * normed).mean(1)
         return Activation(x, x), 2 * low[:, rank:].sigmoid()
+
+    def remember(self, tail: Tensor, rows: Rows, values: Tensor) -> None:
+        """Keep each row of values ([T, S * N]) at its position in its sequence's tail ([slots, length, S * N])."""
+        for run, span in rows.runs():
+            for row in range(max(run.start, run.stop - tail.shape[1]), run.stop):
+                tail[span.slot, (span.start + row - run.start) % tail.shape[1]] = values[row]
+
+    def join_previous(self, first: Tensor, values: Tensor, tail: Tensor, rows: Rows) -> Tensor:
+        """[T * S, 2 * N], for `linear`: first ([T, N]) beside each stream of the position before.
+
+        That is the previous row of values ([T, S * N]), or for a run's first row what the tail remembers.
+        """
+        previous = values.roll(1, 0)
+        for run, span in rows.runs():
+            previous[run.start] = tail[span.slot, (span.start - 1) % tail.shape[1]]
+        previous = previous.view(len(first), -1, first.shape[1])
+        return torch.cat([first[:, None].expand_as(previous), previous], dim=2).flatten(0, 1)
 
     @staticmethod
     def _measure(residual: Residual) -> None:

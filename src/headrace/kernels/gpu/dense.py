@@ -1,0 +1,148 @@
+"""Dense products on a card: float16 inputs and float32 sums, but for the projections that feed choices."""
+
+import torch
+import triton
+from torch import Tensor
+
+from headrace.formats.blocks import BF16
+from headrace.kernels.gpu import split
+from headrace.kernels.gpu.compiler import CudaKernel
+from headrace.kernels.gpu.float32 import Float32Dense
+from headrace.kernels.gpu.tiles import matvec_shape
+from headrace.kernels.operands import Matrix, Packed
+from headrace.kernels.reference.dense import Rounding
+
+EXPAND = CudaKernel("rows.cu", "expand")
+NARROW = CudaKernel("rows.cu", "narrow")
+MATVEC = CudaKernel("matvec.cu", "dense")
+PROJECT = CudaKernel("exact.cu", "project")
+
+EXPANDED_VALUES = 48 << 20  # at a time, which bounds scratch
+PROJECT_TILES = {"TILE_TOKENS": 128, "TILE_ROWS": 128, "TILE_COLUMNS": 64, "num_warps": 8, "num_stages": 3}
+SMALL_PROJECT_TILES = {"TILE_TOKENS": 64, "TILE_ROWS": 64, "TILE_COLUMNS": 32, "num_warps": 4, "num_stages": 3}
+
+
+class CardDense(Float32Dense):
+    def narrowed(self, x: Tensor, gated: bool = False) -> Tensor:
+        """To saturated float16."""
+        if x.dtype == torch.float16:
+            return x
+        out = self.scratch.empty(len(x), x.shape[1] // (1 + gated), dtype=torch.float16)
+        self.launcher.cuda(NARROW, (len(x),), 256, x, out, out.shape[1], GATED=gated)
+        return out
+
+    def precise(self, x: Tensor, weights: Matrix) -> Tensor:
+        return self.project(x, weights, 1, None, self.rounding)
+
+    def project(self, x: Tensor, weights: Matrix, parts: int, gamma: Tensor | None, rounding: Rounding) -> Tensor:
+        """[T * parts, rows]: the products of x * gamma with the weights, over each equal part of the columns."""
+        raise NotImplementedError
+
+
+class PromptDense(CardDense):
+    """Expands a matrix in scratch, and multiplies at the card's full rate."""
+
+    def linear(self, x: Tensor, weights: Matrix) -> Tensor:
+        out = self.scratch.empty(len(x), weights.rows)
+        slab = EXPANDED_VALUES // weights.columns // 256 * 256
+        with self.scratch.scope():
+            x = self.narrowed(x)
+            for start, part in weights.spans:
+                for first in range(0, part.rows, slab):
+                    with self.scratch.scope():
+                        matrix, _ = self._expanded(Packed(part.data[first : first + slab], part.type), False)
+                        columns = out[:, start + first : start + first + len(matrix)]
+                        self.launcher.call(torch.mm, x, matrix.T, out_dtype=torch.float32, out=columns)
+        return out
+
+    def gated(self, x: Tensor, weights: Matrix) -> Tensor:
+        return self.narrowed(self.linear(x, weights), gated=True)
+
+    def project(self, x: Tensor, weights: Matrix, parts: int, gamma: Tensor | None, rounding: Rounding) -> Tensor:
+        out = self.scratch.empty(len(x) * parts, weights.rows)
+        card = self.launcher.card
+        for start, part in weights.spans:
+            tiles = PROJECT_TILES if card.arch == 90 and part.rows > 128 else SMALL_PROJECT_TILES
+            programs = triton.cdiv(len(x), tiles["TILE_TOKENS"]) * parts * triton.cdiv(part.rows, tiles["TILE_ROWS"])
+            with self.scratch.scope():
+                self.launcher.triton(
+                    split.project,
+                    (programs,),
+                    *(x, x if gamma is None else gamma, *self.brain_terms(part), out[:, start:], len(x)),
+                    ROWS=part.rows,
+                    COLUMNS=weights.columns // parts,
+                    PARTS=parts,
+                    OUT_STRIDE=weights.rows,
+                    SCALED=gamma is not None,
+                    SPLIT_X=rounding is not Rounding.BF16,
+                    SPLIT_WEIGHTS=part.type != BF16,
+                    NATIVE=card.has_bf16,
+                    **tiles,
+                )
+        return out
+
+    def brain_terms(self, weights: Packed) -> tuple[Tensor, Tensor]:
+        """The bits of two BF16 matrices that add up to the weights. For BF16 weights the second is not to be read."""
+        if weights.type == BF16:
+            return weights.data.view(torch.int16), weights.data.view(torch.int16)
+        return self._expanded(weights, True)
+
+    def _expanded(self, weights: Packed, in_two: bool) -> tuple[Tensor, Tensor]:
+        out = self.scratch.empty(weights.rows, weights.columns, dtype=torch.int16 if in_two else torch.float16)
+        remainder = self.scratch.empty(*out.shape, dtype=out.dtype) if in_two else out
+        eights = out.numel() // 8
+        args = (weights.data, self.books[weights.type], out, remainder, eights)
+        self.launcher.cuda(EXPAND, (triton.cdiv(eights, 256),), 256, *args, F=weights.type.name, SPLIT=in_two)
+        return out, remainder
+
+
+class DecodeDense(CardDense):
+    """Decodes the weights inside the product."""
+
+    def linear(self, x: Tensor, weights: Matrix) -> Tensor:
+        out, x = self.scratch.empty(len(x), weights.rows), self.narrowed(x)
+        for start, part in weights.spans:
+            self._matvec(x, (part,), out[:, start:])
+        return out
+
+    def gated(self, x: Tensor, weights: Matrix) -> Tensor:
+        parts = weights.parts
+        if len(parts) == 1:
+            parts = tuple(Packed(data, parts[0].type) for data in parts[0].data.chunk(2))
+        out = self.scratch.empty(len(x), weights.rows // 2, dtype=torch.float16)
+        self._matvec(self.narrowed(x), parts, out)
+        return out
+
+    def project(self, x: Tensor, weights: Matrix, parts: int, gamma: Tensor | None, rounding: Rounding) -> Tensor:
+        out, columns = self.scratch.empty(len(x) * parts, weights.rows), weights.columns // parts
+        for start, part in weights.spans:
+            rows = 8 if part.rows * parts >= 1024 and columns <= 4096 else 4
+            self.launcher.cuda(
+                PROJECT,
+                (triton.cdiv(part.rows, rows), parts),
+                32 * triton.cdiv(columns, 256),
+                *(x, part.data, self.books[part.type], gamma, out[:, start:], len(x), part.rows, weights.rows),
+                F=part.type.name,
+                COLUMNS=columns,
+                PARTS=parts,
+                ROWS=rows,
+            )
+        return out
+
+    def _matvec(self, x: Tensor, parts: tuple[Packed, ...], out: Tensor) -> None:
+        first, second = parts[0], parts[-1]
+        shape = matvec_shape(self.launcher.card, tuple(part.type for part in parts), first.columns)
+        self.launcher.cuda(
+            MATVEC,
+            (triton.cdiv(first.rows, 16), triton.cdiv(len(x), 8)),
+            32 * shape.warps,
+            *(x, first.data, second.data, self.books[first.type], self.books[second.type]),
+            *(out, len(x), first.rows, out.stride(0)),
+            shared=shape.shared,
+            A=first.type.name,
+            B=second.type.name,
+            GATED=len(parts) == 2,
+            COLUMNS=first.columns,
+            WARPS=shape.warps,
+            Out="float" if out.dtype == torch.float32 else "u16",
+        )

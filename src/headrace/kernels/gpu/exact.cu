@@ -1,0 +1,122 @@
+// Float32 products for decode's choices. Each thread holds its weights in registers before its inputs are ready,
+// and takes the tokens one by one, so that a token's bits do not depend on the others.
+#include "blocks.cuh"
+
+constexpr int MAX_TOKENS = 16;
+
+DEVICE void load_eight(const float* from, float (&out)[8]) { F32::read((const u8*)from, 0, out); }
+
+// out[token, part, row] = the sum over that part of the columns of weights[row] * gamma * x[token].
+// Grid: runs of ROWS rows, parts. A thread takes eight columns. gamma may be null.
+template <class F, int COLUMNS, int PARTS, int ROWS>
+__global__ void __launch_bounds__((COLUMNS + 255) / 256 * 32)
+project(const float* x, const u8* weights, const u32* book, const float* gamma, float* out, int tokens, int rows,
+        int out_stride) {
+  constexpr int WARPS = (COLUMNS + 255) / 256;
+  __shared__ float sums[MAX_TOKENS][ROWS][WARPS];
+  bool active = 8 * threadIdx.x < COLUMNS;
+  u32 column = blockIdx.y * COLUMNS + (active ? 8 * threadIdx.x : 0), lane = threadIdx.x % 32;
+  float w[ROWS][8], factors[8] = {1, 1, 1, 1, 1, 1, 1, 1};
+  if (gamma) load_eight(gamma + column, factors);
+#pragma unroll
+  for (int r = 0; r < ROWS; r++) {
+    i64 row = min((int)blockIdx.x * ROWS + r, rows - 1);
+    eight_floats<F>(weights + row * ROW_BYTES<F>(COLUMNS * PARTS), column / 32, column / 8 % 4, book, w[r]);
+#pragma unroll
+    for (int i = 0; i < 8; i++) w[r][i] *= active ? factors[i] : 0.0f;
+  }
+  wait_for_inputs();
+  float next[8];
+  load_eight(x + column, next);
+#pragma unroll 1
+  for (int token = 0; token < tokens; token++) {
+    float dots[ROWS] = {};
+#pragma unroll
+    for (int i = 0; i < 8 * ROWS; i++) dots[i / 8] = fmaf(w[i / 8][i % 8], next[i % 8], dots[i / 8]);
+    if (token + 1 < tokens) load_eight(x + (token + 1) * COLUMNS * PARTS + column, next);
+    // Halve the rows that a lane carries at each exchange, until it has row lane / (32 / ROWS).
+#pragma unroll
+    for (int left = ROWS / 2; left; left /= 2) {
+      int distance = 32 / ROWS * left;
+#pragma unroll
+      for (int r = 0; r < left; r++) {
+        float kept = lane & distance ? dots[r + left] : dots[r], given = lane & distance ? dots[r] : dots[r + left];
+        dots[r] = kept + __shfl_xor_sync(ALL_LANES, given, distance);
+      }
+    }
+    float total = warp_sum<32 / ROWS>(dots[0]);
+    if (lane % (32 / ROWS) == 0) sums[token][lane / (32 / ROWS)][threadIdx.x / 32] = total;
+  }
+  __syncthreads();
+  for (int i = threadIdx.x; i < tokens * ROWS; i += 32 * WARPS) {
+    float total = 0.0f;
+#pragma unroll
+    for (int warp = 0; warp < WARPS; warp++) total += sums[i / ROWS][i % ROWS][warp];
+    int row = blockIdx.x * ROWS + i % ROWS;
+    if (row < rows) out[(i / ROWS * PARTS + blockIdx.y) * out_stride + row] = total;
+  }
+}
+
+// The rest of a hyper-connection, from `project`'s parts [tokens, STREAMS, RANK + injections].
+// A warp takes one channel of x, with eight lanes on each stream's gate.
+template <class F, int WIDTH, int STREAMS, int RANK>
+__global__ void __launch_bounds__(512)
+blend(const float* parts, const float* streams, const float* inverse_rms, const float* gamma, const u8* weights,
+      const u32* book, float* full, u16* half, float* injection, int tokens, int injections) {
+  constexpr int TURNS = (STREAMS + 3) / 4, EIGHTS = (RANK + 63) / 64;
+  float* low = (float*)dynamic_shared();
+  u32 lane = threadIdx.x % 32, channel = min(blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32, WIDTH - 1u);
+  float w[TURNS][EIGHTS][8] = {}, factors[TURNS] = {};
+#pragma unroll
+  for (int turn = 0; turn < TURNS; turn++) {
+    u32 stream = 4 * turn + lane / 8;
+    if (stream >= STREAMS) continue;
+    factors[turn] = gamma[stream * WIDTH + channel] / STREAMS;
+    const u8* row = weights + (i64)(stream * WIDTH + channel) * ROW_BYTES<F>(RANK);
+#pragma unroll
+    for (int i = 0; i < EIGHTS; i++)
+      if (u32 eight = 8 * i + lane % 8; 8 * eight < RANK) eight_floats<F>(row, eight / 4, eight % 4, book, w[turn][i]);
+  }
+  wait_for_inputs();
+  // Lane i of each eight keeps the stream's value for tokens i and i + 8.
+  float values[TURNS][MAX_TOKENS / 8] = {};
+#pragma unroll
+  for (int i = 0; i < TURNS * MAX_TOKENS / 8; i++) {
+    int stream = i / 2 * 4 + lane / 8, token = i % 2 * 8 + lane % 8, at = token * STREAMS + stream;
+    if (stream < STREAMS && token < tokens) values[i / 2][i % 2] = streams[at * WIDTH + channel] * inverse_rms[at];
+  }
+  int outputs = RANK + injections;
+  for (int i = threadIdx.x; i < tokens * outputs; i += blockDim.x) {
+    int token = i / outputs, row = i % outputs;
+    float total = 0.0f;
+#pragma unroll
+    for (int s = 0; s < STREAMS; s++)
+      total = fmaf(parts[(token * STREAMS + s) * outputs + row], inverse_rms[token * STREAMS + s], total);
+    total /= STREAMS;
+    // The two halves of each eight lie apart, so that eight lanes read neighbouring words.
+    if (row < RANK) low[token * RANK + row / 4 % 2 * (RANK / 2) + row / 8 * 4 + row % 4] = silu(total);
+    else if (blockIdx.x == 0) injection[token * injections + row - RANK] = 2.0f * sigmoid(total);
+  }
+  __syncthreads();
+#pragma unroll 1
+  for (int token = 0; token < tokens; token++) {
+    float mixed = 0.0f;
+#pragma unroll
+    for (int turn = 0; turn < TURNS; turn++) {
+      float dots[2] = {};
+#pragma unroll
+      for (int i = 0; i < 2 * EIGHTS; i++) {
+        u32 eight = i / 2 * 8 + lane % 8;
+        if (8 * eight >= RANK) continue;
+        float4 v = *(const float4*)(low + token * RANK + i % 2 * (RANK / 2) + 4 * eight);
+        const float* own = w[turn][i / 2] + i % 2 * 4;
+        dots[i % 2] = fmaf(own[3], v.w, fmaf(own[2], v.z, fmaf(own[1], v.y, fmaf(own[0], v.x, dots[i % 2]))));
+      }
+      float value = __shfl_sync(ALL_LANES, token < 8 ? values[turn][0] : values[turn][1], lane / 8 * 8 + token % 8);
+      mixed = fmaf(sigmoid(warp_sum<8>(dots[0] + dots[1])), value * factors[turn], mixed);
+    }
+    mixed += __shfl_xor_sync(ALL_LANES, mixed, 8);
+    mixed += __shfl_xor_sync(ALL_LANES, mixed, 16);
+    if (lane == 0) full[token * WIDTH + channel] = mixed, store(half + token * WIDTH + channel, mixed);
+  }
+}

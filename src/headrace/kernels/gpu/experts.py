@@ -1,0 +1,102 @@
+"""Routed experts on a card, read where they lie."""
+
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from headrace.formats.blocks import BlockType
+from headrace.kernels.gpu.compiler import CudaKernel
+from headrace.kernels.gpu.dense import CardDense
+from headrace.kernels.gpu.tiles import grouped_shape, matvec_shape
+from headrace.kernels.operands import BlobLayout, Directory, Groups, Routing, Shelf
+from headrace.kernels.reference.experts import Experts
+
+ROUTE = CudaKernel("routing.cu", "route")
+GROUP = CudaKernel("routing.cu", "group")
+LOOK_UP = CudaKernel("routing.cu", "look_up")
+GROUPED = CudaKernel("grouped.cu", "grouped")
+ROUTED = CudaKernel("matvec.cu", "routed")
+
+TASK_BYTES = 40
+
+
+class CardExperts(Experts):
+    row_type = torch.float16
+
+    def __init__(self, dense: CardDense, tickets: Tensor) -> None:
+        """`tickets` is an int32 that holds 0, for the grouped kernel alone."""
+        super().__init__(dense)
+        self.launcher, self.scratch, self.books, self.tickets = dense.launcher, dense.scratch, dense.books, tickets
+
+    def route(self, logits: Tensor, out: Routing) -> None:
+        (count, experts), choices = logits.shape, out.experts.shape[1]
+        args = (logits, out.experts, out.weights, count, logits.stride(0))
+        self.launcher.cuda(ROUTE, (triton.cdiv(count, 4),), 128, *args, EXPERTS=experts, CHOICES=choices)
+
+    def group(self, routing: Routing, experts: int) -> Groups:
+        count = routing.experts.numel()
+        groups = Groups(
+            self.scratch.empty(count, dtype=torch.int32), self.scratch.empty(experts + 1, dtype=torch.int32)
+        )
+        self.launcher.cuda(GROUP, (1,), 1024, routing.experts, groups.pairs, groups.starts, count, EXPERTS=experts)
+        return groups
+
+    def multiply(self, x: Tensor, groups: Groups, layout: BlobLayout, table: Tensor, span: range, out: Tensor) -> None:
+        card = self.launcher.card
+
+        def product(inputs: Tensor, blocks: tuple[BlockType, ...], result: Tensor) -> None:
+            shape = grouped_shape(card, blocks[0], blocks[-1])
+            self.launcher.cuda(
+                GROUPED,
+                (2 * card.processors,),
+                32 * shape.warps,
+                *(inputs, groups.pairs, groups.starts, table, self.books[blocks[0]], self.books[blocks[-1]]),
+                *(result, self.tickets, span.start, span.stop, out.shape[1]),
+                shared=shape.shared,
+                **_product_constants(blocks, inputs),
+                ROWS=result.shape[-1],
+                WARPS=shape.warps,
+                TOKENS=shape.tokens,
+            )
+
+        with self.scratch.scope():
+            hidden = self.scratch.empty(len(groups.pairs), layout.hidden, dtype=torch.float16)
+            product(x, (layout.gate, layout.up), hidden)
+            product(hidden, (layout.down,), out)
+
+    def fetch_and_multiply(self, x: Tensor, routing: Routing, directory: Directory, shelf: Shelf, out: Tensor) -> None:
+        """A decode step's experts without the host: look each up, evict for the misses, fetch them, and multiply."""
+        count, layout = routing.experts.numel(), shelf.layout
+        tasks = self.scratch.empty(count, TASK_BYTES, dtype=torch.uint8)
+        self.launcher.cuda(
+            LOOK_UP,
+            (1,),
+            1024,
+            *(routing.experts, tasks, directory.slots, directory.owners, directory.scores, directory.addresses),
+            *(directory.homes, directory.gain, directory.tallies[shelf.layer], count, shelf.base),
+            *(shelf.owned.start, shelf.owned.stop, shelf.slots.start, shelf.slots.stop),
+            EXPERTS=shelf.experts,
+        )
+
+        def product(inputs: Tensor, blocks: tuple[BlockType, ...], offsets: tuple[int, ...], result: Tensor) -> None:
+            shape = matvec_shape(self.launcher.card, blocks, inputs.shape[1])
+            self.launcher.cuda(
+                ROUTED,
+                (result.shape[-1] // 16, count),
+                32 * shape.warps,
+                *(inputs, tasks, self.books[blocks[0]], self.books[blocks[-1]], result),
+                *(offsets[0], offsets[-1], out.shape[1]),
+                shared=shape.shared,
+                **_product_constants(blocks, inputs),
+                WARPS=shape.warps,
+            )
+
+        hidden = self.scratch.empty(count, layout.hidden, dtype=torch.float16)
+        product(x, (layout.gate, layout.up), layout.offsets[:2], hidden)
+        product(hidden, (layout.down,), layout.offsets[2:], out)
+
+
+def _product_constants(blocks: tuple[BlockType, ...], inputs: Tensor) -> dict[str, Any]:
+    return {"A": blocks[0].name, "B": blocks[-1].name, "GATED": len(blocks) == 2, "COLUMNS": inputs.shape[1]}

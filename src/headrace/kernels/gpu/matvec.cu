@@ -1,0 +1,132 @@
+// Products of a packed matrix with up to eight float16 rows at a time, for decode.
+// A block takes one tile of the matrix, and its warps share the columns. Each token is a column of its own in the
+// tensor cores, so its bits do not depend on its neighbours.
+#include "lookup.cuh"
+#include "tile.cuh"
+
+// With GATED, the product is silu(first * x) * (second * x).
+template <class A, class B, bool GATED, int COLUMNS, int WARPS>
+struct Product {
+  static constexpr int SLICE = SLICE_OF<A, B>, SLICES = (COLUMNS + SLICE - 1) / SLICE;
+  static constexpr int BUFFERS = SLICES > WARPS ? 2 : 1;
+  typedef Tile<A, COLUMNS, SLICE> First;
+  typedef Tile<B, COLUMNS, SLICE> Second;
+  static constexpr int STAGE_BYTES = First::BYTES + GATED * Second::BYTES;
+
+  Books<A, B> books;
+  const u8 *first, *second;
+  int rows;
+
+  __device__ __forceinline__ u8* buffer(int slice) const {
+    return dynamic_shared() + Books<A, B>::BYTES + slice % (BUFFERS * WARPS) * STAGE_BYTES;
+  }
+
+  __device__ __forceinline__ void stage(int slice) const {
+    if (slice >= SLICES) return;
+    First::stage(buffer(slice), first, rows, slice);
+    if (GATED) Second::stage(buffer(slice) + First::BYTES, second, rows, slice);
+  }
+
+  __device__ __forceinline__ void begin() const {
+    for (int i = 0; i < BUFFERS; i++) stage(threadIdx.x / 32 + i * WARPS);
+  }
+
+  // x is the row of token lane / 4, or null. Calls write(token, row of the tile, value).
+  template <class Write>
+  __device__ __forceinline__ void finish(const u16* x, int tokens, Write write) const {
+    __shared__ float sums[1 + GATED][WARPS][8][16];
+    int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    float c[2][4] = {};
+    for (int slice = warp; slice < SLICES; slice += WARPS) {
+      uint4 inputs[SLICE / STEP][4];
+#pragma unroll
+      for (int i = 0; i < SLICE / 32; i++) {
+        int column = slice * SLICE + i / 4 * STEP + 32 * t + i % 4 * 8;
+        inputs[i / 4][i % 4] = x && column < COLUMNS ? *(const uint4*)(x + column) : uint4{0, 0, 0, 0};
+      }
+      await_copies();
+      if (slice == warp) __syncthreads();
+      else __syncwarp();
+#pragma unroll
+      for (int i = 0; i < SLICE / 32; i++) {
+        First::fragment(buffer(slice), slice, i / 4, i % 4, books.first).times(inputs[i / 4][i % 4], c[0]);
+        if (GATED)
+          Second::fragment(buffer(slice) + First::BYTES, slice, i / 4, i % 4, books.second)
+              .times(inputs[i / 4][i % 4], c[1]);
+      }
+      if (SLICES > BUFFERS * WARPS) __syncwarp(), stage(slice + BUFFERS * WARPS);
+    }
+#pragma unroll
+    for (int i = 0; i < 4 + 4 * GATED; i++) sums[i / 4][warp][2 * t + i % 2][2 * g + i % 4 / 2] = c[i / 4][i % 4];
+    __syncthreads();
+    for (int i = threadIdx.x; i < 16 * tokens; i += 32 * WARPS) {
+      float total[2] = {};
+#pragma unroll
+      for (int w = 0; w < WARPS * (1 + GATED); w++) total[w / WARPS] += sums[w / WARPS][w % WARPS][i / 16][i % 16];
+      if (i % 16 < rows) write(i / 16, i % 16, GATED ? silu(total[0] / LIFT) * (total[1] / LIFT) : total[0] / LIFT);
+    }
+  }
+};
+
+// Grid: tiles of 16 rows, runs of 8 tokens.
+template <class A, class B, bool GATED, int COLUMNS, int WARPS, class Out>
+__global__ void __launch_bounds__(32 * WARPS)
+dense(const u16* x, const u8* first, const u8* second, const u32* first_book, const u32* second_book, Out* out,
+      int tokens, int rows, int out_stride) {
+  typedef Product<A, B, GATED, COLUMNS, WARPS> P;
+  i64 row = 16 * blockIdx.x;
+  P product = {{dynamic_shared(), first_book, second_book}, first + row * P::First::ROW,
+               second + row * P::Second::ROW, rows - (int)row};
+  product.begin();
+  wait_for_inputs();
+  int base = 8 * blockIdx.y, token = base + threadIdx.x % 32 / 4;
+  product.finish(token < tokens ? x + token * COLUMNS : nullptr, min(tokens - base, 8),
+                 [&](int i, int r, float y) { store(out + (i64)(base + i) * out_stride + row + r, y); });
+}
+
+// A missed expert crosses the link here, each block fetching the rows that it is about to use, so that the blocks of
+// cached experts compute meanwhile.
+DEVICE void fetch(const Task& task, int offset, int nbytes) {
+  const uint4* from = global_at<const uint4>(task.source + offset);
+  uint4* to = global_at<uint4>(task.address + offset);
+  for (int base = threadIdx.x; base < nbytes / 16; base += 4 * blockDim.x) {
+    uint4 chunks[4];
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      if (base + i * (int)blockDim.x < nbytes / 16) chunks[i] = from[base + i * blockDim.x];
+#pragma unroll
+    for (int i = 0; i < 4; i++)
+      if (base + i * (int)blockDim.x < nbytes / 16) to[base + i * blockDim.x] = chunks[i];
+  }
+}
+
+// Grid: tiles of 16 rows, tasks. The gated product follows the look-up, and reads a row of x per token. The down
+// product follows the gated one and reads a row per pair; the tasks are final by the time that it starts.
+template <class A, class B, bool GATED, int COLUMNS, int WARPS>
+__global__ void __launch_bounds__(32 * WARPS)
+routed(const u16* x, const Task* tasks, const u32* first_book, const u32* second_book, u16* out, int first_offset,
+       int second_offset, int choices) {
+  typedef Product<A, B, GATED, COLUMNS, WARPS> P;
+  if (GATED) wait_for_inputs();
+  const Task& task = tasks[blockIdx.y];
+  int count = task.count, g = threadIdx.x % 32 / 4;
+  if (!count) {
+    if (!GATED) wait_for_inputs();
+    return;
+  }
+  first_offset += 16 * blockIdx.x * P::First::ROW, second_offset += 16 * blockIdx.x * P::Second::ROW;
+  const u8* blob = global_at<const u8>(task.address);
+  P product = {{dynamic_shared(), first_book, second_book}, blob + first_offset, blob + second_offset, 16};
+  if (task.source) {
+    fetch(task, first_offset, 16 * P::First::ROW);
+    if (GATED) fetch(task, second_offset, 16 * P::Second::ROW);
+    __threadfence();
+    __syncthreads();
+  }
+  product.begin();
+  const u16* mine = g < count ? x + task.pairs[g] / (GATED ? choices : 1) * COLUMNS : nullptr;
+  if (!GATED) wait_for_inputs();
+  product.finish(mine, count, [&](int i, int r, float y) {
+    store(out + (task.pairs[i] * gridDim.x + blockIdx.x) * 16 + r, y);
+  });
+}

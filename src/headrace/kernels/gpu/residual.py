@@ -1,0 +1,153 @@
+"""The residual streams on a card."""
+
+import torch
+import triton
+from torch import Tensor
+
+from headrace.formats.blocks import BF16
+from headrace.kernels.gpu import split
+from headrace.kernels.gpu.compiler import CudaKernel
+from headrace.kernels.gpu.dense import CardDense, PromptDense
+from headrace.kernels.operands import Activation, Mixture, Residual, Rows
+from headrace.kernels.reference.dense import Rounding
+from headrace.kernels.reference.residual import Mixer, Streams
+
+ADD = CudaKernel("rows.cu", "add")
+NORM = CudaKernel("rows.cu", "norm")
+REMEMBER = CudaKernel("rows.cu", "remember")
+JOIN_PREVIOUS = CudaKernel("rows.cu", "join_previous")
+BLEND = CudaKernel("exact.cu", "blend")
+
+BLEND_TILES = {"TILE_TOKENS": 128, "TILE_CHANNELS": 32, "TILE_RANK": 64, "num_warps": 8, "num_stages": 2}
+SMALL_BLEND_TILES = {"TILE_TOKENS": 64, "TILE_CHANNELS": 16, "TILE_RANK": 32, "num_warps": 4, "num_stages": 2}
+
+
+def _threads(width: int) -> int:
+    """Four values each."""
+    return min(640, 32 * triton.cdiv(width, 128))
+
+
+class CardStreams(Streams):
+    def __init__(self, dense: CardDense, rounding: Rounding) -> None:
+        super().__init__(dense, rounding)
+        self.launcher, self.scratch, self.books, self.project = (
+            dense.launcher,
+            dense.scratch,
+            dense.books,
+            dense.project,
+        )
+
+    def assign(self, residual: Residual, values: Tensor, scale: float = 1.0) -> None:
+        self._add(residual, values, scale, None, None, keep=False)
+
+    def add(
+        self,
+        residual: Residual,
+        y: Tensor | None,
+        weights: Tensor | float,
+        mixture: Mixture | None = None,
+        gate: Tensor | None = None,
+    ) -> None:
+        self._add(residual, y, weights, mixture, gate, keep=True)
+
+    def _add(
+        self,
+        residual: Residual,
+        y: Tensor | None,
+        weights: Tensor | float,
+        mixture: Mixture | None,
+        gate: Tensor | None,
+        keep: bool,
+    ) -> None:
+        count, streams, width = residual.streams.shape
+        own, scale = (weights, 1.0) if isinstance(weights, Tensor) else (None, float(weights))
+        self.launcher.cuda(
+            ADD,
+            (count,),
+            _threads(width),
+            *(residual.streams, residual.inverse_rms, y, own),
+            *((None, None) if mixture is None else (mixture.rows, mixture.weights)),
+            *((None, 0) if gate is None else (gate, gate.stride(0))),
+            *(1 if y is None else y.numel() // (count * width), int(keep), scale, residual.epsilon),
+            WIDTH=width,
+            STREAMS=streams,
+            CHOICES=0 if mixture is None else mixture.rows.shape[1],
+        )
+
+    def norm(self, residual: Residual, gamma: Tensor) -> Activation:
+        count, streams, width = residual.streams.shape
+        x = self._activation(count * streams, width)
+        args = (residual.streams, residual.inverse_rms, gamma, x.full, x.half, streams)
+        self.launcher.cuda(NORM, (count * streams,), _threads(width), *args, WIDTH=width)
+        return x
+
+    def mix(self, residual: Residual, mixer: Mixer) -> tuple[Activation, Tensor]:
+        """A stream's RMS scales its part of the first product afterwards, so the normed streams are never stored."""
+        count, streams, width = residual.streams.shape
+        x, injection = self._activation(count, width), self.scratch.empty(count, mixer.down.rows - mixer.up.columns)
+        with self.scratch.scope():
+            parts = self.project(residual.streams, mixer.down, streams, mixer.norm, self.rounding)
+            self._blend(parts, residual, mixer, x, injection)
+        return x, injection
+
+    def remember(self, tail: Tensor, rows: Rows, values: Tensor) -> None:
+        args = (tail, rows.slots, rows.positions, values, *tail.shape[1:])
+        self.launcher.cuda(REMEMBER, (len(rows),), _threads(tail.shape[2]), *args)
+
+    def join_previous(self, first: Tensor, values: Tensor, tail: Tensor, rows: Rows) -> Tensor:
+        count, width = first.shape
+        out = self.scratch.empty(values.numel() // width, 2 * width, dtype=torch.float16)
+        args = (first, values, tail, rows.slots, rows.positions, out, tail.shape[1], width)
+        self.launcher.cuda(JOIN_PREVIOUS, (count, len(out) // count), _threads(width), *args)
+        return out
+
+    def _blend(self, parts: Tensor, residual: Residual, mixer: Mixer, x: Activation, injection: Tensor) -> None:
+        raise NotImplementedError
+
+    def _activation(self, count: int, width: int) -> Activation:
+        return Activation(self.scratch.empty(count, width), self.scratch.empty(count, width, dtype=torch.float16))
+
+
+class PromptStreams(CardStreams):
+    dense: PromptDense
+
+    def _blend(self, parts: Tensor, residual: Residual, mixer: Mixer, x: Activation, injection: Tensor) -> None:
+        count, streams, width = residual.streams.shape
+        (up,), outputs, card = mixer.up.parts, mixer.down.rows, self.launcher.card
+        low = self.scratch.empty(count, 2, up.columns, dtype=torch.int16)
+        sizes = {"STREAMS": streams, "RANK": up.columns, "NATIVE": card.has_bf16}
+        args = (parts, residual.inverse_rms, low, injection if injection.numel() else parts)
+        self.launcher.triton(
+            split.bottleneck, (count,), *args, **sizes, OUTPUTS=outputs, TILE=triton.next_power_of_2(outputs)
+        )
+        tiles = BLEND_TILES if card.arch == 90 else SMALL_BLEND_TILES
+        self.launcher.triton(
+            split.blend,
+            (triton.cdiv(count, tiles["TILE_TOKENS"]) * triton.cdiv(width, tiles["TILE_CHANNELS"]),),
+            *(low, *self.dense.brain_terms(up), residual.streams, residual.inverse_rms, mixer.norm),
+            *(x.full, x.half, count),
+            **sizes,
+            WIDTH=width,
+            SPLIT_X=self.rounding is not Rounding.BF16,
+            SPLIT_WEIGHTS=up.type != BF16,
+            TILE_STREAMS=triton.next_power_of_2(streams),
+            **tiles,
+        )
+
+
+class DecodeStreams(CardStreams):
+    def _blend(self, parts: Tensor, residual: Residual, mixer: Mixer, x: Activation, injection: Tensor) -> None:
+        count, streams, width = residual.streams.shape
+        (up,), warps = mixer.up.parts, 10
+        self.launcher.cuda(
+            BLEND,
+            (triton.cdiv(width, warps),),
+            32 * warps,
+            *(parts, residual.streams, residual.inverse_rms, mixer.norm, up.data, self.books[up.type]),
+            *(x.full, x.half, injection, count, injection.shape[1]),
+            shared=4 * count * up.columns,
+            F=up.type.name,
+            WIDTH=width,
+            STREAMS=streams,
+            RANK=up.columns,
+        )

@@ -1,0 +1,147 @@
+// Kernels that go over rows once, for prompts and decode alike.
+#include "blocks.cuh"
+
+DEVICE float4 load_four(const float* from) { return *(const float4*)from; }
+DEVICE float4 load_four(const u16* from) {
+  uint2 w = *(const uint2*)from;
+  return {from_half(w.x), from_half(w.x >> 16), from_half(w.y), from_half(w.y >> 16)};
+}
+DEVICE void store_four(float* to, float4 v) { *(float4*)to = v; }
+DEVICE void store_four(u16* to, float4 v) { *(uint2*)to = {saturated_halves(v.x, v.y), saturated_halves(v.z, v.w)}; }
+DEVICE float4 plus_scaled(float4 a, float scale, float4 b) {
+  return {fmaf(scale, b.x, a.x), fmaf(scale, b.y, a.y), fmaf(scale, b.z, a.z), fmaf(scale, b.w, a.w)};
+}
+
+// Streams.add, a block a token; or Streams.assign, without `keep`. y has 1 or STREAMS parts a token.
+// Any of y, weights (then `scale` serves), rows and gate may be null.
+template <int WIDTH, int STREAMS, int CHOICES>
+__global__ void add(float* streams, float* inverse_rms, const float* y, const float* weights, const u16* rows,
+                    const float* row_weights, const float* gate, int gate_stride, int parts, int keep, float scale,
+                    float epsilon) {
+  __shared__ float partial[STREAMS][32];
+  wait_for_inputs();
+  i64 token = blockIdx.x;
+  float squares[STREAMS] = {}, share = gate ? sigmoid(gate[token * gate_stride]) : 1.0f;
+  for (int column = 4 * threadIdx.x; column < WIDTH; column += 4 * blockDim.x) {
+    float4 zero = {0, 0, 0, 0}, mixture = zero, values[STREAMS], own[STREAMS];
+    float factors[STREAMS];
+#pragma unroll
+    for (int s = 0; s < STREAMS; s++) {
+      values[s] = keep ? load_four(streams + (token * STREAMS + s) * WIDTH + column) : zero;
+      own[s] = !y ? zero : s && parts == 1 ? own[0] : load_four(y + (token * parts + s) * WIDTH + column);
+      factors[s] = weights ? weights[token * STREAMS + s] : scale;
+    }
+#pragma unroll
+    for (int j = 0; j < CHOICES; j++) {
+      i64 pair = token * CHOICES + j;
+      mixture = plus_scaled(mixture, row_weights[pair], load_four(rows + pair * WIDTH + column));
+    }
+#pragma unroll
+    for (int s = 0; s < STREAMS; s++) {
+      float4 v = plus_scaled(values[s], factors[s], plus_scaled(mixture, share, own[s]));
+      store_four(streams + (token * STREAMS + s) * WIDTH + column, v);
+      squares[s] += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+    }
+  }
+#pragma unroll
+  for (int s = 0; s < STREAMS; s++) {
+    float total = warp_sum(squares[s]);
+    if (threadIdx.x % 32 == 0) partial[s][threadIdx.x / 32] = total;
+  }
+  __syncthreads();
+  for (int s = threadIdx.x / 32; s < STREAMS; s += blockDim.x / 32) {
+    float total = warp_sum(threadIdx.x % 32 < blockDim.x / 32 ? partial[s][threadIdx.x % 32] : 0.0f);
+    if (threadIdx.x % 32 == 0) inverse_rms[token * STREAMS + s] = rsqrtf(total / WIDTH + epsilon);
+  }
+}
+
+// Streams.norm, a block a stream.
+template <int WIDTH>
+__global__ void norm(const float* streams, const float* inverse_rms, const float* gamma, float* full, u16* half,
+                     int stream_count) {
+  wait_for_inputs();
+  i64 at = (i64)blockIdx.x * WIDTH;
+  float scale = inverse_rms[blockIdx.x];
+  for (int column = 4 * threadIdx.x; column < WIDTH; column += 4 * blockDim.x) {
+    float4 v = load_four(streams + at + column), g = load_four(gamma + blockIdx.x % stream_count * WIDTH + column);
+    v = {v.x * scale * g.x, v.y * scale * g.y, v.z * scale * g.z, v.w * scale * g.w};
+    store_four(full + at + column, v), store_four(half + at + column, v);
+  }
+}
+
+// Streams.remember, a block a row. A row that a later one of its run would overwrite does nothing.
+__global__ void remember(float* tail, const int* slots, const int* positions, const float* values, int length,
+                         int width) {
+  wait_for_inputs();
+  i64 row = blockIdx.x;
+  if (row + length < gridDim.x && slots[row + length] == slots[row]) return;
+  tail += ((i64)slots[row] * length + positions[row] % length) * width;
+  for (int column = 4 * threadIdx.x; column < width; column += 4 * blockDim.x)
+    store_four(tail + column, load_four(values + row * width + column));
+}
+
+// Streams.join_previous. Grid: rows, streams.
+__global__ void join_previous(const float* first, const float* values, const float* tail, const int* slots,
+                              const int* positions, u16* out, int length, int width) {
+  wait_for_inputs();
+  i64 row = blockIdx.x, kept = (i64)slots[row] * length + (positions[row] + length - 1) % length;
+  bool inside = row && slots[row - 1] == slots[row];
+  const float* previous = (inside ? values : tail) + ((inside ? row - 1 : kept) * gridDim.y + blockIdx.y) * width;
+  out += (row * gridDim.y + blockIdx.y) * 2 * width;
+  for (int column = 4 * threadIdx.x; column < width; column += 4 * blockDim.x) {
+    store_four(out + column, load_four(first + row * width + column));
+    store_four(out + width + column, load_four(previous + column));
+  }
+}
+
+// x [rows, columns] to float16. If GATED, x is twice as wide, and silu(first half) * second half is taken.
+template <bool GATED>
+__global__ void narrow(const float* x, u16* out, int columns) {
+  wait_for_inputs();
+  x += (i64)blockIdx.x * columns * (1 + GATED);
+  for (int column = 4 * threadIdx.x; column < columns; column += 4 * blockDim.x) {
+    float4 v = load_four(x + column);
+    if (GATED) {
+      float4 up = load_four(x + columns + column);
+      v = {silu(v.x) * up.x, silu(v.y) * up.y, silu(v.z) * up.z, silu(v.w) * up.w};
+    }
+    store_four(out + (i64)blockIdx.x * columns + column, v);
+  }
+}
+
+DEVICE u32 brain_bits(float x) {
+  u32 bits = __float_as_uint(x);
+  return x != x ? 0x7FC0 : (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+// A matrix to float16 or, with SPLIT, to two BF16 matrices that add up to it. A thread takes eight values.
+template <class F, bool SPLIT>
+__global__ void expand(const u8* weights, const u32* book, uint4* out, uint4* remainder, int eights) {
+  u32 i = blockIdx.x * blockDim.x + threadIdx.x, high[4] = {}, low[4] = {};
+  float v[8] = {};
+  if (i < eights) eight_floats<F>(weights, i / 4, i % 4, book, v);
+  wait_for_inputs();
+  if (i >= eights) return;
+#pragma unroll
+  for (int k = 0; k < 8; k++) {
+    if (!SPLIT) high[k / 2] = to_halves(v[k / 2 * 2], v[k / 2 * 2 + 1]);
+    else high[k / 2] |= brain_bits(v[k]) << k % 2 * 16;
+    low[k / 2] |= brain_bits(v[k] - __uint_as_float(brain_bits(v[k]) << 16)) << k % 2 * 16;
+  }
+  out[i] = {high[0], high[1], high[2], high[3]};
+  if (SPLIT) remainder[i] = {low[0], low[1], low[2], low[3]};
+}
+
+// out[i] = table[ids[i]], in units of Word. The table may lie in mapped host memory, where wide reads matter.
+template <class Word>
+__global__ void gather(const Word* table, const int* ids, Word* out, int words) {
+  wait_for_inputs();
+  for (int i = threadIdx.x; i < words; i += blockDim.x) out[(i64)blockIdx.x * words + i] = table[(i64)ids[blockIdx.x] * words + i];
+}
+
+// A copy by the processors, which does not queue behind expert blobs as the copy engine's would.
+template <class Word>
+__global__ void move(Word* to, const Word* from, int words) {
+  wait_for_inputs();
+  for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < words; i += gridDim.x * blockDim.x) to[i] = from[i];
+}

@@ -1,0 +1,63 @@
+// Sixteen rows of a packed matrix as a warp's left operand for the tensor cores.
+// The warp copies a slice of each row, still packed, to shared memory, and decodes from there into registers.
+// A product's terms may come in any order, so in each step of 128 columns lane 4g + t takes columns 32t to 32t + 31
+// of rows 2g and 2g + 1: whole runs that share a scale. The right operand is read in the same order.
+#pragma once
+#include "blocks.cuh"
+
+constexpr int STEP = 128;
+
+struct Fragment {
+  uint4 even, odd;  // eight columns of rows 2g and 2g + 1
+
+  // Adds to c: row 2g for tokens 2t and 2t + 1, then row 2g + 1. x holds the same columns of token g.
+  __device__ __forceinline__ void times(uint4 x, float (&c)[4]) const {
+    mma(c, even.x, odd.x, even.y, odd.y, x.x, x.y);
+    mma(c, even.z, odd.z, even.w, odd.w, x.z, x.w);
+  }
+};
+
+// tile_bytes() in tiles.py repeats the arithmetic of BYTES.
+template <class F, int COLUMNS, int SLICE>
+struct Tile {
+  static constexpr int ROW = ROW_BYTES<F>(COLUMNS), SLICE_BYTES = ROW_BYTES<F>(SLICE);
+  // Copies start on the 16-byte boundary before a slice. An odd pitch spreads the rows over the banks.
+  static constexpr int CHUNKS = (SLICE_BYTES + 16 - F::ALIGN + 15) / 16, PITCH = 16 * (CHUNKS | 1), BYTES = 16 * PITCH;
+
+  // `first` is the tile's first row, and `rows` of its rows exist. Nothing past their last 16 bytes is read.
+  MEMBER void stage(u8* to, const u8* first, int rows, int slice) {
+#pragma unroll
+    for (int base = 0; base < 16 * CHUNKS; base += 32) {
+      u32 i = base + threadIdx.x % 32, row = i / CHUNKS, chunk = i % CHUNKS;
+      u32 from = ((row * ROW + slice * SLICE_BYTES) & ~15) + 16 * chunk;
+      if ((int)row < min(rows, 16) && from < (row + 1) * ROW)
+        copy_async(to + (row % 2 * 8 + row / 2) * PITCH + 16 * chunk, first + from);
+    }
+  }
+
+  // Past the row's end a lane repeats the step's first columns, so the right operand must be zero there.
+  MEMBER Fragment fragment(const u8* staged, int slice, int step, int j, const u32* book) {
+    u32 g = threadIdx.x % 32 / 4, sub = 4 * step + threadIdx.x % 4;
+    if (COLUMNS % STEP && slice * SLICE + 32 * sub >= COLUMNS) sub = 4 * step;
+    u32 skew = 2 * g * ROW + slice * SLICE_BYTES;
+    return {eight_halves<F>(staged + g * PITCH + (skew & 15), sub, j, book),
+            eight_halves<F>(staged + (8 + g) * PITCH + ((skew + ROW) & 15), sub, j, book)};
+  }
+};
+
+template <class A, class B>
+constexpr int SLICE_OF = A::VALUES > STEP || B::VALUES > STEP ? 2 * STEP : STEP;
+
+// The codebooks of two types in shared memory, there after await_copies() and a barrier. Equal types share one.
+template <class A, class B>
+struct Books {
+  static constexpr bool SAME = A::SIZE == B::SIZE && A::BOOK_WORDS == B::BOOK_WORDS;
+  static constexpr int BYTES = 4 * (A::BOOK_WORDS + (SAME ? 0 : B::BOOK_WORDS));
+  const u32 *first, *second;
+
+  __device__ __forceinline__ Books(u8* to, const u32* a, const u32* b) {
+    first = (const u32*)to, second = SAME ? first : first + A::BOOK_WORDS;
+    for (int i = 4 * threadIdx.x; i < BYTES / 4; i += 4 * blockDim.x)
+      copy_async(to + 4 * i, i < A::BOOK_WORDS ? a + i : b + (i - A::BOOK_WORDS));
+  }
+};

@@ -1,0 +1,29 @@
+import numpy as np
+import torch
+
+from headrace.formats.blocks import BLOCK_TYPES
+from headrace.kernels.gpu.ops import CardKernels
+from headrace.kernels.operands import Matrix, Packed
+from headrace.kernels.ops import Roundings
+from tests.tiny import random_blocks
+
+
+def packed(kind, rows, columns, seed=0, std=None):
+    block = BLOCK_TYPES[kind]
+    data = random_blocks(block, rows, columns, np.random.default_rng(seed), std or columns**-0.5)
+    return Packed(torch.from_numpy(data), block)
+
+
+def matrix_on(device, matrix):
+    return Matrix(tuple(Packed(part.data.to(device), part.type) for part in matrix.parts))
+
+
+def normal(*shape, seed=0):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def card_ops(launcher, scratch, path, split="all"):
+    kernels = CardKernels.place(launcher, scratch)
+    if path == "float32":
+        return kernels.float32_ops(Roundings())
+    return kernels.prompt_ops(scratch, Roundings.named(split)) if path == "prompt" else kernels.decode_ops(scratch)

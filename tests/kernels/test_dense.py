@@ -1,0 +1,94 @@
+import pytest
+import torch
+
+from headrace.formats.blocks import BLOCK_TYPES
+from headrace.kernels.operands import Matrix, Packed
+from headrace.kernels.reference.dense import Dense
+from tests.kernels.compare import relative_error
+from tests.kernels.operands import card_ops, matrix_on, normal, packed
+
+REAL_WIDTHS = [
+    (kind, width) for kind, block in BLOCK_TYPES.items() for width in (2560, 640) if not width % block.values
+]
+
+
+def test_q2_0_follows_its_definition():
+    block = torch.tensor([[0x00, 0x40, 0b11100100, *[0b01010101] * 14, 0b00000011]], dtype=torch.uint8)  # scale 2
+    expected = [-2, 0, 2, 4, *[0] * 56, 4, -2, -2, -2]
+    assert Dense().expand(Packed(block, BLOCK_TYPES["Q2_0"])).tolist() == [expected]
+
+
+@pytest.mark.parametrize(("kind", "width"), REAL_WIDTHS)
+def test_triton_decoders_match_the_gguf_package(launcher, scratch, kind, width):
+    weights = packed(kind, 3, width)
+    actual = card_ops(launcher, scratch, "float32").dense.expand(Packed(weights.data.to(launcher.device), weights.type))
+    torch.testing.assert_close(actual.cpu(), Dense().expand(weights), rtol=1e-6, atol=1e-8)
+
+
+@pytest.mark.parametrize(("kind", "width"), REAL_WIDTHS)
+def test_cuda_decoders_match_the_gguf_package(launcher, scratch, kind, width):
+    weights = packed(kind, 3, width)
+    dense = card_ops(launcher, scratch, "prompt").dense
+    terms = dense.brain_terms(Packed(weights.data.to(launcher.device), weights.type))[: 1 + (kind != "BF16")]
+    actual = sum(term.view(torch.bfloat16).float() for term in terms)
+    torch.testing.assert_close(actual.cpu(), Dense().expand(weights), rtol=2e-5, atol=1e-8)
+
+
+@pytest.mark.parametrize("kind", BLOCK_TYPES)
+def test_decode_products_at_awkward_sizes(launcher, scratch, kind):
+    columns = {256: 768, 64: 320}.get(BLOCK_TYPES[kind].values, 160)
+    weights, x = Matrix((packed(kind, 21, columns),)), normal(11, columns)
+    actual = card_ops(launcher, scratch, "decode").dense.linear(
+        x.to(launcher.device), matrix_on(launcher.device, weights)
+    )
+    assert relative_error(actual, Dense().linear(x, weights)) < 2e-3
+
+
+@pytest.mark.parametrize("path", ["prompt", "decode"])
+@pytest.mark.parametrize("kinds", [("IQ3_S", "IQ3_S"), ("Q8_0", "IQ2_XS")])
+def test_stacked_and_gated_products_of_long_rows(launcher, scratch, path, kinds):
+    parts = [packed(kind, 32, 6656, seed) for seed, kind in enumerate(kinds)]
+    if kinds[0] == kinds[1]:
+        parts = [Packed(torch.cat([part.data for part in parts]), parts[0].type)]
+    weights, x, dense = Matrix(tuple(parts)), normal(3, 6656), card_ops(launcher, scratch, path).dense
+    for name in ("linear", "gated"):
+        actual = getattr(dense, name)(x.to(launcher.device), matrix_on(launcher.device, weights))
+        assert relative_error(actual, getattr(Dense(), name)(x, weights)) < 2e-3
+
+
+@pytest.mark.parametrize("kind", ["BF16", "F32", "Q8_0"])
+@pytest.mark.parametrize(
+    ("path", "split", "low", "high"),
+    [("prompt", "all", 0, 5e-5), ("prompt", "off", 1e-3, 3e-3), ("decode", "all", 0, 1e-6)],
+)
+def test_precise_projections_against_float64(launcher, scratch, kind, path, split, low, high):
+    weights, x = Matrix((packed(kind, 130, 2560), packed("F32", 1, 2560, seed=1))), normal(13, 2560)
+    expected = x.double() @ torch.cat([Dense().expand(part) for part in weights.parts]).double().T
+    dense = card_ops(launcher, scratch, path, split).dense
+    assert (
+        low
+        <= relative_error(dense.precise(x.to(launcher.device), matrix_on(launcher.device, weights)), expected)
+        < high
+    )
+
+
+def test_a_decode_row_does_not_depend_on_its_neighbours(launcher, scratch):
+    dense, x = card_ops(launcher, scratch, "decode").dense, normal(11, 768).to(launcher.device)
+    weights = matrix_on(launcher.device, Matrix((packed("IQ4_XS", 21, 768),)))
+    for product in (dense.linear, dense.precise):
+        assert torch.equal(product(x, weights)[9], product(x[9:10], weights)[0])
+
+
+@pytest.mark.parametrize("path", ["prompt", "decode"])
+def test_inputs_past_float16_saturate(launcher, scratch, path):
+    weights, x = Matrix((packed("Q8_0", 21, 160),)), normal(2, 160) * 1e5
+    actual = card_ops(launcher, scratch, path).dense.linear(x.to(launcher.device), matrix_on(launcher.device, weights))
+    assert relative_error(actual, Dense().linear(x.clamp(-65504, 65504), weights)) < 2e-3
+
+
+@pytest.mark.parametrize(("kind", "width"), [("IQ4_NL", 160), ("Q2_0", 128), ("F16", 64)])
+def test_embedding_rows(launcher, scratch, kind, width):
+    table, ids = packed(kind, 9, width), torch.tensor([8, 0, 3, 8], dtype=torch.int32)
+    dense = card_ops(launcher, scratch, "decode").dense
+    actual = dense.embed(Packed(table.data.to(launcher.device), table.type), ids.to(launcher.device))
+    assert relative_error(actual, Dense().expand(table)[ids]) < 1e-7

@@ -1,0 +1,142 @@
+import pytest
+import torch
+
+from headrace.experts.cache import Cache, allocate_directory
+from headrace.formats.blocks import BLOCK_TYPES
+from headrace.kernels.memory import Stack
+from headrace.kernels.operands import BlobLayout, Routing
+from headrace.kernels.reference.dense import Dense
+from headrace.kernels.reference.experts import Experts, admit
+from headrace.kernels.streams import HostBuffer, Stream
+from tests.kernels.compare import relative_error
+from tests.kernels.operands import card_ops, normal, packed
+
+REFERENCE = Experts(Dense())
+CASES = [
+    (256, 96, "IQ2_S", "IQ2_S", "Q5_1"),
+    (256, 64, "IQ1_M", "Q8_0", "Q2_0"),
+    (160, 32, "BF16", "BF16", "IQ4_NL"),
+    *(
+        pytest.param((2560, 640, gate, gate, down), marks=pytest.mark.gpu)
+        for gate, down in [
+            ("IQ2_S", "Q2_0"),
+            ("IQ2_XXS", "IQ4_NL"),
+            ("IQ1_M", "Q5_0"),
+            ("Q4_K", "Q5_1"),
+            ("Q5_K", "Q8_0"),
+        ]
+    ),
+    *(
+        pytest.param((1024, 512, gate, gate, down), marks=pytest.mark.gpu)
+        for gate, down in [
+            ("IQ2_XS", "Q6_K"),
+            ("IQ3_XXS", "Q3_K"),
+            ("IQ3_S", "Q4_0"),
+            ("IQ4_XS", "F16"),
+            ("F32", "F32"),
+        ]
+    ),
+]
+
+
+def layout_of(case):
+    return BlobLayout(*case[:2], *(BLOCK_TYPES[kind] for kind in case[2:]))
+
+
+def blobs_of(layout, count, gap=0):
+    """[count, bytes], with NaN in every byte that is not a weight."""
+    blobs = torch.full((count, layout.nbytes + gap), 0xFF, dtype=torch.uint8)
+    shapes = [(layout.hidden, layout.width)] * 2 + [(layout.width, layout.hidden)]
+    for part, block in enumerate((layout.gate, layout.up, layout.down)):
+        data = packed(block.name, count * shapes[part][0], shapes[part][1], part).data
+        blobs[:, layout.offsets[part] :][:, : layout.sizes[part]] = data.view(count, -1)
+    return blobs
+
+
+def table_of(blobs, layout):
+    return torch.tensor([[blob.data_ptr() + offset for offset in layout.offsets] for blob in blobs])
+
+
+def routing_of(experts, logits, choices):
+    count = len(logits)
+    routing = Routing(logits.new_empty(count, choices, dtype=torch.int32), logits.new_empty(count, choices))
+    experts.route(logits, routing)
+    return routing
+
+
+def product(experts, x, logits, layout, table, spans):
+    groups = experts.group(routing_of(experts, logits, 2), len(table))
+    out = torch.full((len(x), 2, layout.width), torch.nan, dtype=experts.row_type, device=x.device)
+    for span in spans:
+        experts.multiply(x.to(experts.row_type), groups, layout, table.to(x.device), span, out)
+    return out
+
+
+@pytest.mark.parametrize(("count", "choices"), [(6, 6), (512, 10), (70, 32)])
+def test_routing_breaks_ties_by_the_lower_index(launcher, scratch, count, choices):
+    logits = (normal(9, count + 1) * 2).round()
+    experts = card_ops(launcher, scratch, "prompt").experts
+    actual = routing_of(experts, logits.to(launcher.device)[:, :count], choices)
+    expected = routing_of(REFERENCE, logits[:, :count], choices)
+    assert torch.equal(actual.experts.cpu(), expected.experts)
+    assert relative_error(actual.weights, expected.weights) < 1e-6
+    groups, expected_groups = experts.group(actual, count), REFERENCE.group(expected, count)
+    assert torch.equal(groups.starts.cpu(), expected_groups.starts)
+    assert sorted(groups.pairs.tolist()) == list(range(9 * choices))
+    assert (expected.experts.flatten()[groups.pairs.cpu()].diff() >= 0).all()
+
+
+@pytest.mark.parametrize(("path", "tokens", "limit"), [("prompt", 150, 2e-3), ("float32", 37, 2e-6)])
+@pytest.mark.parametrize("case", CASES, ids=str)
+def test_the_product_in_place_equals_that_over_gathered_copies(launcher, scratch, path, tokens, limit, case):
+    layout, device = layout_of(case), launcher.device
+    x, logits = normal(tokens, layout.width), normal(tokens, 5, seed=1) + torch.tensor([0, 3, -99, 0.5, -1])
+    gathered = blobs_of(layout, 5)
+    expected = product(REFERENCE, x, logits, layout, table_of(gathered, layout), [range(5)])
+    experts, x, logits = card_ops(launcher, scratch, path).experts, x.to(device), logits.to(device)
+    gathered, scattered = gathered.to(device), blobs_of(layout, 5, gap=4096).flip(0).to(device)
+    table = table_of(scattered, layout).flip(0)
+    table[2] = 0  # no token chose it
+    in_place = product(experts, x, logits, layout, table, [range(1), range(1, 3), range(3, 5)])
+    assert relative_error(in_place, expected) < limit
+    assert torch.equal(in_place, product(experts, x, logits, layout, table_of(gathered, layout), [range(5)]))
+
+
+@pytest.mark.parametrize(
+    ("case", "slots"), [*((case, 4) for case in CASES[:3]), (CASES[0], 0), (CASES[0], 1), (CASES[0], 12)]
+)
+def test_decode_fetches_and_evicts_as_the_reference_does(launcher, scratch, case, slots):
+    check_decode(launcher, scratch, layout_of(case), slots)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", CASES[3:], ids=str)
+def test_decode_at_the_real_widths(launcher, scratch, case):
+    check_decode(launcher, scratch, layout_of(case), 4)
+
+
+def check_decode(launcher, scratch, layout, slots):
+    """Two layers of six experts share the slots."""
+    device, experts = launcher.device, card_ops(launcher, scratch, "decode").experts
+    home = HostBuffer.for_device(12 * layout.nbytes, Stream(device))
+    blobs = home.host.view(12, -1).copy_(blobs_of(layout, 12))
+    pool, directory = scratch.empty(slots * layout.nbytes, dtype=torch.uint8), allocate_directory(scratch, 2, 6)
+    cache = Cache(directory, [layout] * 2, range(6), pool.data_ptr(), len(pool))
+    directory.homes.copy_(home.mapped.data_ptr() + layout.nbytes * torch.arange(12))
+    model = Cache(
+        allocate_directory(Stack(torch.empty(4096, dtype=torch.uint8)), 2, 6), [layout] * 2, range(6), 0, len(pool)
+    )
+    for step, count in enumerate([1, 1, 2, 1, 11, 1]):
+        layer, x = step % 2, normal(count, layout.width, seed=step)
+        logits = normal(count, 6, seed=step) + torch.tensor([0, 0, 0, 9 * (count > 8), 0, 0])
+        routing = routing_of(experts, logits.to(device), 2)
+        out = torch.full((count, 2, layout.width), torch.nan, dtype=torch.float16, device=device)
+        for each in (cache, model):
+            each.age()
+        experts.fetch_and_multiply(x.to(device).half(), routing, directory, cache.shelves[layer], out)
+        expected = product(REFERENCE, x, logits, layout, table_of(blobs[6 * layer :][:6], layout), [range(6)])
+        assert relative_error(out, expected) < 2e-3
+        admit(model.directory, model.shelves[layer], routing.experts.cpu())
+        assert torch.equal(directory.tallies.cpu(), model.directory.tallies)
+        assert torch.equal(directory.slots.cpu(), model.directory.slots)
+        torch.testing.assert_close(directory.scores.cpu(), model.directory.scores)
