@@ -9,6 +9,8 @@ from headrace.errors import HeadraceError
 
 MAX_TOP_LOGPROBS = 20
 
+Reason = Literal["stop", "length", "cancelled", "error"]
+
 
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
@@ -86,7 +88,7 @@ class Token:
 class Finish:
     """The last event of every request."""
 
-    reason: Literal["stop", "length", "cancelled", "error"]
+    reason: Reason
     error: Exception | None = None
     cached_tokens: int = 0
     prompt_s: float = 0.0

@@ -34,6 +34,7 @@ class Settings:
     spec: int = 3
     mtp: Path | None = None
     prefix_cache: int = 0
+    ram: int | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
@@ -41,7 +42,7 @@ class Settings:
         self._one_of("precision", get_args(Precision))
         self._one_of("split_activations", get_args(Split))
         self._one_of("kv", get_args(KeyValueType))
-        for name in ("vram", "context", "chunk", "ring"):
+        for name in ("vram", "context", "chunk", "ring", "ram"):
             self._within(name, 1)
         for name in ("expert_cache", "kv_resident", "prefix_cache"):
             self._within(name, 0)

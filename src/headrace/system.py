@@ -3,10 +3,13 @@
 import ctypes
 import mmap
 import os
+import re
 import resource
 import weakref
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -71,16 +74,40 @@ def usable_cores(root: Path = Path("/")) -> int:
     """How many threads can compute at once: one for each physical core in the affinity mask, within the CPU quota."""
     cpus = root / "sys/devices/system/cpu"
     cores = len({_text(cpus / f"cpu{n}/topology/thread_siblings_list") or n for n in os.sched_getaffinity(0)})
+    for folder in _control_groups(root):
+        names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")  # version 2 has one file, version 1 two
+        limit = " ".join(_text(folder / name) for name in names).split()
+        if len(limit) == 2 and limit[0].isdigit():
+            cores = min(cores, max(1, round(int(limit[0]) / int(limit[1]))))
+    return cores
+
+
+def available_ram(root: Path = Path("/")) -> int:
+    """What this process can take more without swapping, within its container's limit."""
+    available = 1024 * _field(root / "proc/meminfo", "MemAvailable")
+    for folder in _control_groups(root):
+        limit = (_text(folder / "memory.max") + _text(folder / "memory.limit_in_bytes")).strip()
+        if limit.isdigit():  # the page cache counts against it too, but gives way
+            held = sum(_field(folder / "memory.stat", name) for name in ("anon", "total_rss", "shmem"))
+            available = min(available, max(0, int(limit) - held))
+    return available
+
+
+def anonymous_bytes() -> int:
+    """This process's memory that no file backs."""
+    return 1024 * _field(Path("/proc/self/status"), "RssAnon")
+
+
+def _field(path: Path, name: str) -> int:
+    match = re.search(rf"^{name}:?\s+(\d+)", _text(path), re.MULTILINE)
+    return int(match[1]) if match else 0
+
+
+def _control_groups(root: Path) -> Iterable[Path]:
     for line in _text(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         group = Path(path.lstrip("/"))
-        for level in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controllers / level
-            names = ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us")  # version 2 has one file, version 1 two
-            limit = " ".join(_text(folder / name) for name in names).split()
-            if len(limit) == 2 and limit[0].isdigit():
-                cores = min(cores, max(1, round(int(limit[0]) / int(limit[1]))))
-    return cores
+        yield from (root / "sys/fs/cgroup" / controllers / level for level in (group, *group.parents))
 
 
 def _text(path: Path) -> str:
@@ -89,3 +116,33 @@ def _text(path: Path) -> str:
         return path.read_text()
     except OSError:
         return ""
+
+
+def anonymous_memory(nbytes: int, huge_pages: bool) -> mmap.mmap:
+    """Zeroed, and taken from the machine only where touched. Huge pages make pinning ten times as fast."""
+    memory = mmap.mmap(-1, max(nbytes, 1), mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000))
+    if huge_pages:
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def read_into(path: Path, offset: int, buffers: list[memoryview]) -> None:
+    """Fill the buffers, at most 1,024, from consecutive bytes of a file."""
+    with path.open("rb", buffering=0) as file:
+        while buffers:
+            if not (done := os.preadv(file.fileno(), buffers, offset)):
+                raise OSError(0, "it has become shorter since it was opened")
+            offset += done
+            while buffers and done >= len(buffers[0]):
+                done -= len(buffers.pop(0))
+            if done:
+                buffers[0] = buffers[0][done:]
+
+
+def memory_file() -> tuple[BinaryIO, Path]:
+    """An empty file in RAM, and a path that opens it for as long as the file object lives."""
+    descriptor = os.memfd_create("headrace")
+    file = os.fdopen(descriptor, "wb", closefd=False)
+    weakref.finalize(file, os.close, descriptor)
+    return file, Path(f"/proc/self/fd/{descriptor}")

@@ -1,6 +1,6 @@
 """Gives layers their weights and state, in the lane's memory."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import Literal
@@ -29,6 +29,7 @@ class Loader:
     context: int
     run_rows: int  # the most rows that one sequence has in a decode step
     cache_type: CacheType
+    place_on_host: Callable[[StoredTensor], Tensor]  # its bytes, where kernels can reach them
     prefix: str = ""
     uploads: list[tuple[StoredTensor, Tensor]] = field(default_factory=list)  # left for the engine to copy in bulk
 
@@ -74,6 +75,13 @@ class Loader:
             self.uploads.extend(zip(members, data.split([tensor.nbytes for tensor in members]), strict=True))
             parts.append(Packed(data.view(-1, block.nbytes(columns)), block))
         return Matrix(tuple(parts))
+
+    def host_table(self, name: str, rows: int) -> Packed:
+        """A matrix of which a step reads a few rows, and which therefore stays in host memory."""
+        tensor = self.stored(f"{name}.weight", rows, self.width)
+        if self.in_place and self.device.type == "cpu":
+            return self.mapped(tensor, self.width)
+        return Packed(self.place_on_host(tensor).view(rows, -1), tensor.type)
 
     @staticmethod
     def mapped(tensor: StoredTensor, columns: int) -> Packed:

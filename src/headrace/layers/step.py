@@ -22,6 +22,7 @@ class Step:
     ops: Ops
     rows: Rows
     commits: list[Callable[[Tensor], None]] = field(default_factory=list)
+    mark: Callable[[str], None] = lambda phase: None  # tells the timeline that a phase begins
 
 
 class Stateful(Protocol):

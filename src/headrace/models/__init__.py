@@ -1,1 +1,37 @@
 """One file per architecture, wiring layers together."""
+
+from collections.abc import Callable
+
+from headrace.errors import ModelFileError
+from headrace.formats.checkpoint import Checkpoint
+from headrace.layers.loader import Loader
+from headrace.models import granitemoe, qwen3moe, qwen4exp, qwen35moe
+from headrace.models.network import Network, vocab_size
+
+__all__ = ["build_network", "check_architecture", "has_mtp", "vocab_size"]
+
+ARCHITECTURES: dict[str, Callable[[Loader], Network]] = {
+    "granitemoe": granitemoe.build,
+    "qwen35moe": qwen35moe.build,
+    "qwen3moe": qwen3moe.build,
+    "qwen4exp": qwen4exp.build,
+}
+
+
+def check_architecture(checkpoint: Checkpoint) -> None:
+    if checkpoint.architecture not in ARCHITECTURES:
+        raise ModelFileError(
+            f"{checkpoint.path} has the architecture {checkpoint.architecture!r}, which headrace does not run. "
+            f"It runs {', '.join(ARCHITECTURES)}"
+        )
+
+
+def has_mtp(checkpoint: Checkpoint) -> bool:
+    """Whether headrace can run an MTP head for this architecture."""
+    return checkpoint.architecture == "qwen4exp"
+
+
+def build_network(loader: Loader, mtp: Checkpoint | None) -> Network:
+    check_architecture(loader.checkpoint)
+    network = ARCHITECTURES[loader.checkpoint.architecture](loader)
+    return network if mtp is None else qwen4exp.add_mtp(network, loader, mtp)

@@ -1,0 +1,67 @@
+"""Chooses each sequence's drafts for a step, from repeated text or from the MTP head."""
+
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+
+from headrace.engine.decoder import Decoder
+from headrace.engine.sequence import Generation
+from headrace.engine.speculation import Acceptance, DraftCost, repeated
+
+
+class Drafter:
+    """The two sources are costed apart, since the MTP head takes time of its own."""
+
+    def __init__(self, decoder: Decoder) -> None:
+        self.decoder, self.machine = decoder, decoder.machine
+        self._text_cost, self._mtp_cost = DraftCost(), DraftCost()
+        self._sources: list[Acceptance] = []
+        self._used_mtp = False
+        self._batch: Sequence[Generation] = ()
+
+    def propose(self, batch: Sequence[Generation], meanwhile: Callable[[], None]) -> list[list[int]]:
+        if batch != self._batch:
+            self._text_cost.restart()
+            self._mtp_cost.restart()
+        choices, drafts, depths = self.machine.choices, [], {}
+        self._batch, self._sources = batch, []
+        for row, generation in enumerate(batch):
+            history = generation.history
+            most = min(
+                choices.settings.spec, choices.step_rows // len(batch) - 1, generation.limit - history.length - 1
+            )
+            most *= generation.request.constraint is None  # a grammar's mask is known for one token only
+            found = repeated(history.tokens, most) if most > 0 else []
+            drafts.append(found[: self._text_cost.best(generation.from_text, len(found))])
+            self._sources.append(generation.from_text if drafts[-1] else generation.from_mtp)
+            if (
+                not drafts[-1]
+                and self.machine.network.mtp
+                and (depth := self._mtp_cost.best(generation.from_mtp, most))
+            ):
+                depths[row] = depth
+        self._used_mtp = bool(depths)
+        if depths:
+            room = min(choices.context - batch[row].history.length for row in depths)
+            guesses = self.decoder.draft(
+                [batch[row].history for row in depths], min(max(depths.values()), room), meanwhile
+            )
+            for (row, depth), guess in zip(depths.items(), guesses, strict=True):
+                drafts[row] = guess[:depth]
+        # A stop token is never run, so that the state ends where the text does.
+        return [_before(generation.request.stop_tokens, own) for generation, own in zip(batch, drafts, strict=True)]
+
+    def observe(self, drafts: Sequence[list[int]], accepted: Sequence[int], seconds: float) -> None:
+        for generation, source, own, right in zip(self._batch, self._sources, drafts, accepted, strict=True):
+            if own:
+                source.observe(len(own), right)
+                generation.drafted += len(own)
+                generation.accepted += right
+        mean = sum(map(len, drafts)) / len(drafts)
+        if self._used_mtp or not mean:
+            self._mtp_cost.observe(mean, seconds)
+        if not self._used_mtp:
+            self._text_cost.observe(mean, seconds)
+
+
+def _before(stops: frozenset[int], tokens: list[int]) -> list[int]:
+    return list(takewhile(lambda token: token not in stops, tokens))

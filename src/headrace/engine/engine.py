@@ -1,0 +1,205 @@
+"""The engine: a loaded model, and the thread that runs requests on it."""
+
+import gc
+import logging
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from typing import Literal
+
+import numpy as np
+import torch
+
+from headrace.engine.machine import Machine, Progress
+from headrace.engine.plan import make_plan
+from headrace.engine.scheduler import Scheduler
+from headrace.engine.scoring import Scored, by_decode, by_prompt
+from headrace.engine.sequence import Generation, History
+from headrace.errors import ContextOverflowError, HeadraceError
+from headrace.experts.lane import CachingLane
+from headrace.formats.checkpoint import Checkpoint
+from headrace.kernels.gpu.launcher import Launcher
+from headrace.kernels.timeline import Timeline
+from headrace.request import Event, Job, LaneStatus, Request, Sampling, Status
+from headrace.settings import Settings
+
+IDLE_S = 0.2  # without a request, before the cache takes back what prompts borrowed
+
+log = logging.getLogger("headrace")
+
+
+class Engine:
+    """A `request.Generator`. `launcher` replaces the card, which lets tests run its kernels on the CPU."""
+
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        settings: Settings,
+        progress: Progress | None = None,
+        launcher: Launcher | None = None,
+    ) -> None:
+        self.plan = make_plan(checkpoint, settings, launcher.card if launcher else None)
+        self.context, self.vocab_size, self.parallel = self.plan.context, self.plan.network.vocab, settings.parallel
+        self.machine = Machine(self.plan, progress or (lambda stage, done, total: None), launcher)
+        self.timeline: Timeline = self.machine.timeline
+        self._turn = threading.Lock()  # held by whoever uses the machine
+        self._wake = threading.Condition()
+        self._closed = False
+        self._fault: str | None = None
+        self._progress_at = time.monotonic()
+        with self._using_machine():
+            self._scheduler = Scheduler(self.machine)
+            if self.plan.choices.device.type == "cuda" and self.plan.choices.fused:
+                self._warm_up()
+            self.machine.lane.settle()
+            self.machine.stream.synchronize()
+        self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
+        self._thread.start()
+
+    @contextmanager
+    def _using_machine(self) -> Iterator[None]:
+        with self._turn, self.machine.stream.current():
+            yield
+
+    def _warm_up(self) -> None:
+        """cuBLAS and PyTorch load their kernels on first use."""
+        tokens = np.zeros(min(self.context, self.plan.choices.sub_chunk, 256), np.int32)
+        with self._scratch_history(tokens) as history:
+            reader = self._scheduler.reader
+            with reader.open(history, reader.next_loan(history, len(tokens)), (), shared=False) as reading:
+                list(reading.layers(lambda blocks, position: None))
+        if isinstance(lane := self.machine.lane, CachingLane):
+            with lane.cache.editing():
+                lane.cache.scores[:] = 0
+
+    def submit(self, request: Request, deliver: Callable[[Event], None]) -> Job:
+        length = len(request.prompt)
+        if length >= self.context:
+            raise ContextOverflowError(length, self.context)
+        self._check(request.prompt)
+        self._check(list(request.sampling.logit_bias) or [0], "logit_bias")
+        if request.max_tokens is not None and request.max_tokens < 1:
+            raise HeadraceError(f"max_tokens is {request.max_tokens}, but must be at least 1")
+        limit = min(self.context, length + (request.max_tokens or self.context))
+        generation = Generation(request, deliver, History(request.prompt, limit), limit)
+        with self._wake:
+            self._check_open()
+            if not self._scheduler.has_work:
+                self._progress_at = time.monotonic()
+            self._scheduler.waiting.append(generation)
+            self._wake.notify()
+        return generation
+
+    def _check(self, tokens: Sequence[int], what: str = "the prompt") -> None:
+        if not len(tokens):
+            raise HeadraceError(f"{what} has no tokens")
+        if (wrong := min(tokens)) < 0 or (wrong := max(tokens)) >= self.vocab_size:
+            raise HeadraceError(f"{what} has the token {wrong}, but the model's ids go from 0 to {self.vocab_size - 1}")
+
+    def _check_open(self) -> None:
+        if self._closed or self._fault:
+            raise HeadraceError(f"the engine has stopped: {self._fault}" if self._fault else "the model is closed")
+
+    def _work(self) -> None:
+        scheduler = self._scheduler
+        try:
+            while not self._closed:
+                with self._wake:
+                    busy = self._wake.wait_for(lambda: self._closed or scheduler.has_work, IDLE_S)
+                with self._using_machine():
+                    while scheduler.has_work and not self._closed:
+                        scheduler.turn()
+                        self._progress_at = time.monotonic()
+                    if not busy:
+                        self.machine.lane.settle()
+            with self._using_machine():
+                for generation in [*scheduler.running, *scheduler.waiting]:
+                    scheduler.finish(generation, "cancelled")
+        except Exception as error:
+            log.exception("The engine has stopped.")
+            with self._wake:
+                self._fault = str(error).splitlines()[0] if str(error) else type(error).__name__
+            for generation in [*scheduler.running, *scheduler.waiting]:
+                scheduler.report(generation, "error", error)
+        scheduler.flush()
+
+    def score(
+        self, tokens: Sequence[int], *, path: Literal["prompt", "decode"] = "prompt", last: int | None = None
+    ) -> Iterator[Scored]:
+        """Runs on the caller's thread once no request is under way. Requests wait until it is exhausted or closed."""
+        self._check_open()
+        self._check(tokens)
+        if len(tokens) > self.context:
+            raise ContextOverflowError(len(tokens), self.context)
+        first = max(0, len(tokens) - (last or len(tokens)))
+        with self._using_machine(), self._scratch_history(tokens) as history:
+            scheduler = self._scheduler
+            runs = (
+                by_prompt(scheduler.reader, history, first)
+                if path == "prompt"
+                else by_decode(scheduler.decoder, history, first)
+            )
+            with closing(runs):
+                yield from runs
+
+    @contextmanager
+    def _scratch_history(self, tokens: Sequence[int]) -> Iterator[History]:
+        history = History(tokens, len(tokens))
+        history.slot = 0
+        self.machine.resident.sampler.start(0, Sampling(temperature=0), 0)
+        for tensor in self.machine.network.recurrent:
+            tensor[0].zero_()
+        try:
+            yield history
+        finally:
+            self.machine.context.free(0)
+
+    def record_timeline(self) -> None:
+        self.timeline.recording = True
+
+    def status(self) -> Status:
+        scheduler, machine, plan = self._scheduler, self.machine, self.plan
+        lane = machine.lane if isinstance(machine.lane, CachingLane) else None
+        tallies = lane.cache.host.tallies.numpy() if lane else np.zeros((len(machine.network.experts), 2), np.int64)
+        lookups, misses = tallies.sum(0).tolist()
+        fetched = int(tallies[:, 1] @ [layer.layout.nbytes for layer in machine.network.experts])
+        lane_status = LaneStatus(
+            device=str(plan.choices.device),
+            budget_bytes=plan.card_bytes or plan.arena_bytes + plan.dense_bytes,
+            dense_bytes=plan.dense_bytes,
+            context_bytes=machine.context.nbytes,
+            cache_bytes=lane.cache.nbytes if lane else 0,
+            link_bytes=lane.link.nbytes + fetched * machine.steps_without_host if lane else 0,
+            lookups=lookups,
+            hits=lookups - misses,
+        )
+        return Status(
+            fault=self._fault,
+            stalled_s=time.monotonic() - self._progress_at if scheduler.has_work else 0.0,
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            host_bytes=machine.store.nbytes if machine.store else 0,
+            prefix_cache_bytes=scheduler.prefixes.nbytes,
+            lanes=[lane_status],
+        )
+
+    def placement(self) -> Sequence[bytes]:
+        layers, lane = self.machine.network.experts, self.machine.lane
+        cached = lane.cache.slots >= 0 if isinstance(lane, CachingLane) else np.zeros(len(layers) * layers[0].count)
+        return [row.tobytes() for row in cached.astype(np.uint8).reshape(len(layers), -1)]
+
+    def close(self) -> None:
+        """Cancels the requests under way, and frees the memory."""
+        with self._wake:
+            if self._closed:
+                return
+            self._closed = True
+            self._wake.notify()
+        self._thread.join()
+        if self._fault is None and self.plan.choices.device.type == "cuda":
+            torch.cuda.synchronize(self.plan.choices.device)
+        del self._scheduler, self.machine
+        gc.collect()
+        if self.plan.choices.device.type == "cuda":
+            torch.cuda.empty_cache()

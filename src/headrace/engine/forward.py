@@ -1,0 +1,69 @@
+"""A decode step's arithmetic. Nothing here reads a value back to the host, so a card captures it in a graph."""
+
+import torch
+from torch import Tensor
+
+from headrace.engine.resident import ROW_WORDS, Resident
+from headrace.experts.dispatch import Dispatch
+from headrace.kernels.operands import Packed, Residual, Routing, Rows
+from headrace.kernels.ops import Ops
+from headrace.layers.layer import Layer
+from headrace.layers.step import Step
+
+
+class Forward:
+    """Each method reads its rows from `resident.inputs`."""
+
+    def __init__(self, resident: Resident, ops: Ops, dispatch: Dispatch) -> None:
+        self.resident, self.network, self.ops, self.dispatch = resident, resident.network, ops, dispatch
+
+    def _begin(self, count: int) -> tuple[Step, Tensor]:
+        tokens, slots, positions = self.resident.inputs[:ROW_WORDS].view(3, -1)[:, :count]
+        return Step(self.ops, Rows(slots, positions)), tokens
+
+    def step(self, count: int) -> Tensor:
+        """Run the rows, sample after each, and keep those accepted. Returns the logits."""
+        network, (step, tokens) = self.network, self._begin(count)
+        ngrams = None
+        if (table := network.ngram_table) is not None:
+            data = self.resident.inputs[ROW_WORDS:].view(torch.uint8)[: count * network.ngram_bytes]
+            ngrams = Packed(data.view(-1, table.row_bytes), table.type)
+        residual = network.residual(self.ops, count)
+        network.embedding(step, tokens, residual)
+        for index, layer in enumerate(network.layers):
+            layer.embed_ngrams(step, residual, ngrams)
+            self._layer(step, index, layer, residual)
+        logits = self.sample(residual)
+        for commit in step.commits if count > 1 else ():
+            commit(self.resident.outputs[1, :count])
+        if network.mtp is not None:
+            network.mtp.follow(step, tokens, residual)
+        return logits
+
+    def sample(self, residual: Residual) -> Tensor:
+        """Fills `resident.outputs`, and returns the logits."""
+        (step, tokens), state = self._begin(len(residual.streams)), self.resident.sampler
+        sampled, accepted = self.resident.outputs[:, : len(tokens)]
+        logits = self.network.head(step, residual)
+        self.ops.sampler.sample(logits, step.rows, tokens, state, sampled)
+        self.ops.sampler.accept(step.rows, tokens, sampled, state, accepted)
+        return logits
+
+    def draft(self, count: int) -> Tensor:
+        """One row a sequence. Each row's token becomes the MTP head's guess at the next, one position on."""
+        mtp, (step, tokens) = self.network.mtp, self._begin(count)
+        assert mtp is not None
+        residual = mtp.enter(step, tokens)
+        self._layer(step, len(self.network.layers), mtp.layer, residual)
+        logits = mtp.leave(step, residual)
+        self.ops.sampler.best(logits, tokens)
+        self.ops.call(Tensor.add_, step.rows.positions, 1)
+        return logits
+
+    def _layer(self, step: Step, index: int, layer: Layer, residual: Residual) -> None:
+        layer.mix_tokens(step, residual)
+        with self.ops.scratch.scope():
+            chosen = self.resident.chosen[index, : len(step.rows)]
+            routing = Routing(chosen, self.ops.scratch.empty(*chosen.shape))
+            routed = layer.route(step, residual, routing)
+            layer.finish(step, residual, routed, self.dispatch.decode(self.ops, index, routed.x, routing))

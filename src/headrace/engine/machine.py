@@ -1,0 +1,99 @@
+"""A plan carried out: the model in memory, with its lane."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from headrace.engine.context import Context, PageLayout
+from headrace.engine.plan import Plan
+from headrace.engine.resident import make_ops, place_resident
+from headrace.errors import HeadraceError
+from headrace.experts.cache import Cache, allocate_directory
+from headrace.experts.dispatch import Dispatch
+from headrace.experts.lane import CachingLane, Lane
+from headrace.experts.link import Link
+from headrace.experts.store import HostStore, read_extent
+from headrace.formats.checkpoint import StoredTensor
+from headrace.kernels.gpu.launcher import CardLauncher, Launcher
+from headrace.kernels.memory import Stack
+from headrace.kernels.streams import HostBuffer, Stream
+from headrace.kernels.timeline import Timeline
+from headrace.sizes import format_size
+
+Progress = Callable[[str, int, int], None]
+
+
+def take_arena(nbytes: int, device: torch.device, flag: str) -> Tensor:
+    if device.type == "cpu":
+        return HostBuffer(nbytes, huge_pages=False).host
+    torch.cuda.empty_cache()
+    try:
+        return torch.empty(nbytes, dtype=torch.uint8, device=device)
+    except torch.OutOfMemoryError:
+        raise HeadraceError(f"{device} no longer has {format_size(nbytes)} free: lower {flag}") from None
+
+
+class Machine:
+    """Use it with `stream` current. `launcher` replaces the card's own."""
+
+    def __init__(self, plan: Plan, progress: Progress, launcher: Launcher | None = None) -> None:
+        self.plan, self.choices, self.timeline = plan, plan.choices, Timeline()
+        self.stream = Stream(plan.choices.device)
+        self.mark = self.timeline.track("compute", self.stream)
+        self._host_tables: list[HostBuffer] = []
+        self.store: HostStore | None = None
+        with self.stream.current():
+            self._load(progress, launcher)
+
+    def _load(self, progress: Progress, launcher: Launcher | None) -> None:
+        plan, choices = self.plan, self.choices
+        self.arena = take_arena(plan.arena_bytes, choices.device, "--vram")
+        if launcher is None and plan.rehearsal.launcher is not None:
+            launcher = CardLauncher(choices.device)
+            launcher.prepare(plan.rehearsal.launcher.variants, partial(progress, "Compiling kernels"))
+        sizes = [plan.resident_bytes, plan.step_bytes, plan.step_ring_bytes, plan.pool_bytes]
+        resident, step_scratch, step_ring, pool = self.arena.split(sizes)
+        self.resident = place_resident(choices, Stack(resident), launcher, self._place_on_host)
+        self.network = self.resident.network
+        for done, (tensor, place) in enumerate(self.resident.uploads, 1):
+            place.copy_(torch.from_numpy(tensor.read()))
+            progress("Loading dense weights", done, len(self.resident.uploads))
+        self.prompt_ops, self.decode_ops = make_ops(
+            choices, self.resident.kernels, Stack(pool[:0]), Stack(step_scratch)
+        )
+        self.lane = self._make_lane(pool, step_ring, progress)
+        self.dispatch: Dispatch = self.lane
+        layout = PageLayout(self.network.pages, choices.settings.kv_resident)
+        self.context = Context(layout, self.lane, choices.settings.parallel, choices.context)
+
+    @property
+    def steps_without_host(self) -> bool:
+        """Whether kernels look experts up and fetch them, so that a step can be a graph."""
+        return self.choices.fused and self.store is not None and self.store.all_pinned
+
+    def _make_lane(self, pool: Tensor, step_ring: Tensor, progress: Progress) -> Lane:
+        plan, layers = self.plan, self.network.experts
+        if not self.choices.caches_experts:
+            return Lane(self.stream, pool, layers)
+        self.store = HostStore(layers, plan.pinned_bytes, self.stream, partial(progress, "Loading experts"))
+        directory = self.resident.directory
+        if not self.steps_without_host:
+            room = torch.empty(64 * len(directory.slots) + 4096, dtype=torch.uint8)
+            directory = allocate_directory(Stack(room), len(layers), layers[0].count)
+        address, layouts = pool.data_ptr() + plan.cache_offset, [layer.layout for layer in layers]
+        cache = Cache(directory, layouts, range(layers[0].count), address, plan.cache_bytes)
+        if self.steps_without_host:
+            directory.homes.copy_(torch.from_numpy(self.store.homes()))
+        link = Link(self.store, self.timeline.track("link", Stream(self.choices.device)))
+        return CachingLane(self.stream, pool, cache, link, None if self.steps_without_host else step_ring)
+
+    def _place_on_host(self, tensor: StoredTensor) -> Tensor:
+        buffer, start = HostBuffer(tensor.nbytes), 0
+        for extent in tensor.extents:
+            read_extent(extent, 0, [buffer.bytes[start : start + extent.nbytes]])
+            start += extent.nbytes
+        buffer.pin(self.stream)
+        self._host_tables.append(buffer)
+        return buffer.mapped

@@ -1,0 +1,192 @@
+"""The memory plan: what goes on the card, in RAM and on disk. It needs only a model's headers."""
+
+from functools import cache
+
+import torch
+
+from headrace.engine.choices import Choices, choose, context_of
+from headrace.engine.context import PageLayout
+from headrace.engine.rehearsal import Rehearsal
+from headrace.errors import HeadraceError
+from headrace.experts.cache import lay_slots
+from headrace.experts.lane import Loan
+from headrace.experts.store import STAGING_BYTES
+from headrace.formats.checkpoint import Checkpoint
+from headrace.kernels.cpu.ops import kernel_name
+from headrace.kernels.gpu.launcher import Card
+from headrace.kernels.operands import aligned
+from headrace.layers.ngram_table import TABLE
+from headrace.settings import Settings
+from headrace.sizes import format_size
+from headrace.system import anonymous_bytes, available_ram
+
+__all__ = ["Plan", "context_of", "make_plan"]
+
+MIB = 1 << 20
+DISPLAY_RESERVE = 768 * MIB  # of the free memory, left to the desktop when --vram is not given
+SYSTEM_RESERVE = 2048 * MIB  # of the available RAM, when --ram is not given
+PROCESS_GROWTH = 512 * MIB  # the tokenizer, the driver and the server, which load after the plan
+FLOAT32_TEMPORARIES = 1536 * MIB
+STEP_RING_BLOBS = 6
+
+
+def overhead_bytes(choices: Choices) -> int:
+    """What a process takes on the card outside its arena: the driver's context, code, cuBLAS and graphs."""
+    assert choices.card is not None
+    graphs = choices.step_rows + choices.settings.parallel
+    return (300 + 3 * choices.card.processors + 8 * graphs) * MIB + FLOAT32_TEMPORARIES * (not choices.fused)
+
+
+class Plan:
+    """Sizes are in bytes. The arena holds the resident part, decode's scratch, the step ring, and the pool."""
+
+    def __init__(self, choices: Choices) -> None:
+        self.choices, self.context, settings = choices, choices.context, choices.settings
+        self.rehearsal = rehearsal = Rehearsal(choices)
+        self.network = network = rehearsal.network
+        self.pages = PageLayout(network.pages, settings.kv_resident)
+        self.expert_bytes = sum(layer.nbytes for layer in network.experts)
+        self.dense_bytes = sum(tensor.nbytes for tensor, _ in rehearsal.resident.uploads)
+        self.resident_bytes, self.step_bytes = rehearsal.resident_bytes, rehearsal.step_bytes
+        self._pass_bytes = cache(rehearsal.pass_bytes)
+        self._largest_blob = max(layer.layout.nbytes for layer in network.experts)
+        self._largest_layer = max(layer.nbytes for layer in network.experts)
+        if settings.ring is not None and settings.ring < self._largest_blob:
+            raise HeadraceError(
+                f"--ring is {format_size(settings.ring)}, but must hold one expert: {self._largest_blob} bytes"
+            )
+        self.step_ring_bytes = aligned(settings.ring or STEP_RING_BLOBS * self._largest_blob) * choices.caches_experts
+        self.step_ring_bytes = min(self.step_ring_bytes, STEP_RING_BLOBS * self._largest_blob)
+        self._plan_arena()
+        self._plan_ram()
+
+    def _plan_arena(self) -> None:
+        choices, settings = self.choices, self.choices.settings
+        fixed = self.resident_bytes + self.step_bytes + self.step_ring_bytes
+        wanted_cache = min(
+            self.expert_bytes, self.expert_bytes if settings.expert_cache is None else settings.expert_cache
+        )
+        wanted_cache *= choices.caches_experts
+        largest_loan = self._loan(choices.longest_pass, self.context).nbytes
+        self.smallest_loan_bytes = self._loan(choices.sub_chunk, self.context, lean=True).nbytes
+        self.pool_bytes = aligned(wanted_cache) + settings.parallel * self.pages.pool_bytes(self.context) + largest_loan
+        self.overhead_bytes = 0
+        if choices.card is not None and (choices.device.type == "cuda" or settings.vram):
+            self.overhead_bytes = overhead_bytes(choices)
+            budget = card_budget(choices.device, settings.vram, "--vram")
+            needed = self.overhead_bytes + fixed + self.smallest_loan_bytes + self.pages.pool_bytes(self.context)
+            if needed > budget:
+                raise HeadraceError(self._too_small(budget, needed))
+            self.pool_bytes = min(self.pool_bytes, (budget - self.overhead_bytes - fixed) // (2 * MIB) * (2 * MIB))
+        self.arena_bytes = fixed + self.pool_bytes
+        self.cache_bytes = min(wanted_cache, self.pool_bytes)
+        self.cache_offset = min(largest_loan, self.pool_bytes - aligned(self.cache_bytes))
+        layouts, count = [layer.layout for layer in self.network.experts], self.network.experts[0].count
+        self.cached_experts = len(lay_slots(layouts, count, range(count), self.cache_bytes)[1])
+
+    def _too_small(self, budget: int, needed: int) -> str:
+        given = "--vram is" if self.choices.settings.vram else f"{self.choices.device} has room for"
+        return (
+            f"{given} {format_size(budget)}, but this model needs {format_size(needed)}: "
+            f"{format_size(self.dense_bytes)} of dense weights, {format_size(self.pages.pool_bytes(self.context))} for "
+            f"a context of {self.context} tokens, {format_size(self.smallest_loan_bytes)} to read a prompt, and the "
+            "rest for state and the driver. Raise --vram, or lower --context, --chunk or --parallel, or use --kv int8 "
+            "or --kv-resident"
+        )
+
+    def _plan_ram(self) -> None:
+        choices, settings = self.choices, self.choices.settings
+        process = anonymous_bytes() + PROCESS_GROWTH * (choices.card is not None)
+        budget = settings.ram or max(0, available_ram() + anonymous_bytes() - SYSTEM_RESERVE)
+        fixed = settings.parallel * self.pages.host_pages(self.context) * self.pages.far_bytes
+        fixed += 2 * min(STAGING_BYTES, self._largest_layer) * choices.caches_experts
+        fixed += self.rehearsal.host_bytes + choices.longest_pass * self.network.ngram_bytes if choices.card else 0
+        if settings.ram is not None and process + fixed > settings.ram:
+            raise HeadraceError(
+                f"--ram is {format_size(settings.ram)}, but headrace needs {format_size(process + fixed)} with every "
+                "expert left in its file: raise --ram"
+            )
+        left, experts = max(0, budget - process - fixed), self.expert_bytes * choices.caches_experts
+        self.prefix_cache_bytes = min(settings.prefix_cache, max(left - experts, left // 8))
+        self.pinned_bytes = 0
+        for layer in self.network.experts if choices.caches_experts else ():
+            if self.pinned_bytes + layer.nbytes > left - self.prefix_cache_bytes:
+                break
+            self.pinned_bytes += layer.nbytes
+        self.host_bytes = process + fixed + self.prefix_cache_bytes + self.pinned_bytes
+
+    @property
+    def card_bytes(self) -> int:
+        return self.overhead_bytes + self.arena_bytes if self.choices.card else 0
+
+    @property
+    def disk_bytes(self) -> int:
+        """Read from the file while the model runs."""
+        table = self.choices.checkpoint.tensors[TABLE].nbytes if self.network.ngram_table else 0
+        return table + self.expert_bytes - self.pinned_bytes
+
+    @property
+    def cached_share(self) -> float:
+        return self.cached_experts / sum(layer.count for layer in self.network.experts)
+
+    def _loan(self, tokens: int, end: int, lean: bool = False) -> Loan:
+        """The ring should hold what the link carries during a layer's dense steps, and at most a layer and a bit."""
+        layers = 0.1 if lean else min(0.3 + tokens / 16384, 1.25)
+        ring = self.choices.settings.ring or max(int(layers * self._largest_layer), 3 * self._largest_blob)
+        scratch = self._pass_bytes(aligned(tokens, 64)) + self.pages.staging_bytes(end)
+        return Loan(tokens, scratch, aligned(ring) * self.choices.caches_experts)
+
+    def next_pass(self, start: int, end: int, other_bytes: int) -> Loan:
+        """The first of the fewest, evenly long passes that fit beside `other_bytes` of other sequences' context."""
+        grid = self.choices.sub_chunk
+        first, chunks = start // grid, -(-end // grid) - start // grid
+        for passes in range(-(-chunks * grid // self.choices.longest_pass), chunks + 1):
+            stop = min(end, (first + -(-chunks // passes)) * grid)
+            loan = self._loan(stop - start, stop)
+            if loan.nbytes + other_bytes + self.pages.pool_bytes(stop) <= self.pool_bytes:
+                return loan
+        return self._loan(stop - start, stop, lean=True)
+
+    def summary(self) -> str:
+        choices, size = self.choices, format_size
+        lines = [
+            f"{choices.checkpoint.name}: context {self.context}" + ", with an MTP head" * (choices.mtp is not None)
+        ]
+        if choices.card is None:
+            kernels = kernel_name() if choices.settings.precision == "auto" else "pytorch"
+            lines.append(
+                f"  cpu: {kernels} kernels, {size(self.dense_bytes)} of dense weights read in the file's mapping"
+            )
+        else:
+            lines.append(
+                f"  {choices.device}: {size(self.card_bytes)}, of which {size(self.dense_bytes)} dense weights"
+            )
+        if not choices.caches_experts:
+            return "\n".join([*lines, f"  experts: {size(self.expert_bytes)}, read in the file's mapping"])
+        lines.append(
+            f"  expert cache: {size(self.cache_bytes)}, {self.cached_share:.0%} of the experts, less the context in use"
+        )
+        lines.append(f"  RAM: {size(self.host_bytes)}, of which {size(self.pinned_bytes)} pinned experts")
+        if unpinned := self.expert_bytes - self.pinned_bytes:
+            lines.append(
+                f"  disk: {size(unpinned)} of experts do not fit in RAM. Each prompt pass reads them from the file, "
+                "and decode runs without graphs, several times slower"
+            )
+        return "\n".join(lines)
+
+
+def card_budget(device: torch.device, cap: int | None, flag: str) -> int:
+    """What this process may take in all. Asking makes its context, which the overhead counts again."""
+    if device.type != "cuda":
+        assert cap is not None
+        return cap
+    free, total = torch.cuda.mem_get_info(device)
+    free += torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    context = min(total - free, (200 + 2 * Card.of(device).processors) * MIB)
+    if cap is not None and cap > free + context:
+        raise HeadraceError(f"{flag} is {format_size(cap)}, but only {format_size(free + context)} of {device} is free")
+    return cap or free + context - DISPLAY_RESERVE
+
+
+def make_plan(checkpoint: Checkpoint, settings: Settings, card: Card | None = None) -> Plan:
+    return Plan(choose(checkpoint, settings, card))

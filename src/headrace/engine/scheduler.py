@@ -1,0 +1,249 @@
+"""Decides what runs next. One prompt is read at a time, and between its layers the other requests decode together."""
+
+import logging
+import secrets
+import time
+from collections import deque
+from collections.abc import Generator, Sequence
+from contextlib import closing
+
+import numpy as np
+from torch import Tensor
+
+from headrace.engine.decoder import Decoder, Sampled
+from headrace.engine.drafting import Drafter
+from headrace.engine.machine import Machine
+from headrace.engine.prefix_cache import PrefixCache
+from headrace.engine.reader import Reader
+from headrace.engine.sequence import Generation
+from headrace.errors import HeadraceError
+from headrace.kernels.reference.sampling import NOT_FINITE, NOTHING_ALLOWED
+from headrace.layers.step import Stateful
+from headrace.request import Event, Finish, Progress, Reason, Token
+
+SNAPSHOT_INTERVAL = 16384
+NOT_FINITE_MESSAGE = "the model gave logits that are not finite: its file is probably damaged, so download it again"
+
+Pass = Generator[None, None, Reason | None]  # yields after each layer, and returns why the request ends, if it does
+
+log = logging.getLogger("headrace")
+
+
+class Scheduler:
+    """All but appending to `waiting` happens on one thread."""
+
+    def __init__(self, machine: Machine) -> None:
+        self.machine, self.reader, self.decoder = machine, Reader(machine), Decoder(machine)
+        self.drafter, self.prefixes = Drafter(self.decoder), PrefixCache(machine)
+        self.waiting: deque[Generation] = deque()
+        self.running: list[Generation] = []
+        self._pass: tuple[Generation, Pass] | None = None
+        self._outbox: deque[tuple[Generation, Event]] = deque()
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.waiting or self.running)
+
+    def turn(self) -> None:
+        """A layer of the current pass, then one decode step."""
+        for generation in [*self.waiting, *self.running]:
+            if generation.cancelled:
+                self.finish(generation, "cancelled")
+        if self._pass is None:
+            self._admit()
+            if readers := [generation for generation in self.running if generation.is_reading]:
+                shortest = min(readers, key=lambda reader: reader.history.length - reader.history.seen)
+                self._pass = shortest, self._read(shortest)
+        if self._pass is not None:
+            self._advance(*self._pass)
+        reach, context = self.machine.choices.settings.spec + 1, self.machine.context
+        batch = [
+            g for g in self.running if not g.is_reading and context.can_grow(g.history.slot, g.history.seen + reach)
+        ]
+        if batch:
+            try:
+                self._decode(batch[: 1 if self._pass and not self._all_can_grow(batch) else None])
+            except Exception as error:
+                self._fail(batch, error)
+        if not batch or self._pass or not self.decoder.uses_graphs or any(g.finished for g in batch):
+            self.flush()
+
+    def _all_can_grow(self, batch: Sequence[Generation]) -> bool:
+        """Whether there is room should every one of them start a page."""
+        lane, unit = self.machine.lane, self.machine.context.layout.unit_bytes
+        return lane.ceiling - lane.lowest_ceiling >= 2 * unit * len(batch)
+
+    def flush(self) -> None:
+        """Events wait until the card has its next work, since delivering them wakes other threads."""
+        while self._outbox:
+            generation, event = self._outbox.popleft()
+            try:
+                generation.deliver(event)
+            except Exception:
+                log.exception("A request's receiver failed.")
+                generation.cancel()
+
+    def _admit(self) -> None:
+        """A request starts once its longest possible context has room, so that it cannot run out on the way."""
+        plan = self.machine.plan
+        while self.waiting and len(self.running) < plan.choices.settings.parallel:
+            promised = sum(plan.pages.pool_bytes(self._reach(g)) for g in (*self.running, self.waiting[0]))
+            top = self.machine.context.nbytes + plan.pages.pool_bytes(self._reach(self.waiting[0]))
+            if self.running and max(promised, top) + plan.smallest_loan_bytes > plan.pool_bytes:
+                return
+            generation = self.waiting[0]
+            taken = {other.history.slot for other in self.running}
+            generation.history.slot = min(set(range(len(taken) + 1)) - taken)
+            self.running.append(generation)
+            self.waiting.popleft()
+            try:
+                self._start(generation)
+            except Exception as error:
+                self._fail([generation], error)
+
+    def _reach(self, generation: Generation) -> int:
+        return min(generation.limit + self.machine.choices.settings.spec, self.machine.choices.context)
+
+    def _start(self, generation: Generation) -> None:
+        history, sampling = generation.history, generation.request.sampling
+        generation.started_at = time.perf_counter()
+        seed = secrets.randbits(64) if sampling.seed is None else sampling.seed
+        self.machine.resident.sampler.start(history.slot, sampling, seed)
+        self.prefixes.restore(history)
+        generation.cached_tokens = history.seen
+        self._outbox.append((generation, Progress(history.seen, history.seen)))
+
+    def _advance(self, generation: Generation, layers: Pass) -> None:
+        try:
+            next(layers)
+        except StopIteration as stop:
+            self._pass = None
+            if stop.value is not None:
+                self.finish(generation, stop.value)
+        except Exception as error:
+            self._pass = None
+            self._fail([generation], error)
+
+    def _read(self, generation: Generation) -> Pass:
+        """One pass. After the last, the first token is sampled."""
+        history, ending = generation.history, None
+        loan = self.reader.next_loan(history, history.length)
+        start, end = history.seen, history.seen + loan.tokens
+        cuts = {at for at in generation.request.checkpoints if start < at <= end} if self.prefixes.capacity else set()
+        # Only checkpoints cut pieces. The others lie on the grid or at the pass's end, where pieces end anyway.
+        grid = self.machine.choices.sub_chunk
+        interval = -(-SNAPSHOT_INTERVAL // grid) * grid
+        wanted = cuts | {
+            at for at in (*range(start // interval * interval + interval, end, interval), end) if at < history.length
+        }
+        snapshots = {at: snapshot for at in sorted(wanted) if (snapshot := self.prefixes.begin(history.tokens[:at]))}
+
+        def reached(blocks: Sequence[Stateful], position: int) -> None:
+            if position in snapshots:
+                self.prefixes.capture(snapshots[position], blocks, history.slot)
+
+        shared = any(not other.is_reading for other in self.running)
+        try:
+            with self.reader.open(history, loan, cuts, shared) as reading, closing(reading.layers(reached)) as layers:
+                for _ in layers:
+                    yield
+                self._outbox.append((generation, Progress(generation.cached_tokens, end)))
+                if end == history.length:
+                    self._constrain(generation)
+                    sampled = self.decoder.first(history, reading.run.residual[-1:])
+                    generation.first_token_at = time.perf_counter()
+                    ending = self._emit(generation, sampled)
+                    self.flush()
+        finally:
+            for snapshot in snapshots.values():
+                self.prefixes.end(snapshot, history.slot if history.seen == end else None)
+        return ending
+
+    def _decode(self, batch: list[Generation]) -> None:
+        for generation in list(batch):
+            try:
+                self._constrain(generation)
+            except Exception as error:
+                self._fail([generation], error)
+                batch.remove(generation)
+        if not batch:
+            return
+        began = time.perf_counter()
+        drafts = self.drafter.propose(batch, self.flush)
+        results = self.decoder.step([(g.history, own) for g, own in zip(batch, drafts, strict=True)], self.flush)
+        self.drafter.observe(drafts, [len(result.tokens) - 1 for result in results], time.perf_counter() - began)
+        for generation, sampled in zip(batch, results, strict=True):
+            try:
+                if ending := self._emit(generation, sampled):
+                    self.finish(generation, ending)
+            except Exception as error:
+                self._fail([generation], error)
+
+    def _constrain(self, generation: Generation) -> None:
+        if (constraint := generation.request.constraint) is not None:
+            self.machine.resident.sampler.allow(generation.history.slot, constraint.allowed())
+
+    def _emit(self, generation: Generation, sampled: Sampled) -> Reason | None:
+        request, history = generation.request, generation.history
+        for index, token in enumerate(sampled.tokens):
+            if token == NOT_FINITE:
+                raise HeadraceError(NOT_FINITE_MESSAGE)
+            if token == NOTHING_ALLOWED:
+                raise HeadraceError("the grammar allows no token here")
+            if token in request.stop_tokens:
+                return "stop"
+            history.append(token)
+            top = request.top_logprobs
+            self._outbox.append(
+                (generation, Token(token) if top is None else _scored(token, sampled.logits(index), top))
+            )
+            if request.constraint is not None:
+                request.constraint.advance(token)
+        return "length" if history.length >= generation.limit else None
+
+    def _fail(self, generations: Sequence[Generation], error: Exception) -> None:
+        """Raises if the card itself has failed."""
+        if not isinstance(error, HeadraceError):
+            log.error("A request failed.", exc_info=error)
+        self.machine.stream.synchronize()
+        for generation in generations:
+            self.finish(generation, "error", error)
+
+    def finish(self, generation: Generation, reason: Reason, error: Exception | None = None) -> None:
+        if generation.finished:
+            return
+        interrupted = self._pass is not None and self._pass[0] is generation
+        if self._pass is not None and interrupted:
+            self._pass[1].close()
+            self._pass = None
+        if generation in self.running:
+            if error is None and not interrupted and generation.history.seen:
+                self.prefixes.save(generation.history)
+            self.machine.context.free(generation.history.slot)
+        self.report(generation, reason, error)
+
+    def report(self, generation: Generation, reason: Reason, error: Exception | None) -> None:
+        """Ends a request without touching the card."""
+        generation.finished, now = True, time.perf_counter()
+        (self.running if generation in self.running else self.waiting).remove(generation)
+        first_token_at = generation.first_token_at or now
+        finish = Finish(
+            reason=reason,
+            error=error,
+            cached_tokens=generation.cached_tokens,
+            prompt_s=first_token_at - generation.started_at,
+            decode_s=now - first_token_at,
+            drafted=generation.drafted,
+            accepted=generation.accepted,
+        )
+        self._outbox.append((generation, finish))
+
+
+def _scored(token: int, logits: Tensor, top: int) -> Token:
+    """Log-probabilities are the model's own, before any sampling setting."""
+    values = logits.cpu().numpy()
+    values = values - values.max()
+    values -= np.log(np.exp(values).sum())
+    best = np.argpartition(-values, min(top, len(values) - 1))[:top]
+    ranked = sorted(((int(i), float(values[i])) for i in best), key=lambda item: (-item[1], item[0]))
+    return Token(token, float(values[token]), tuple(ranked))

@@ -1,0 +1,169 @@
+"""The expert cache: slots in the arena, in one size for each blob layout, shared by the layers.
+
+An expert's score is its count of uses, each weighing half as much after HALF_LIFE steps. It is kept while the expert
+is out of the cache too. The lowest score goes first.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import fields
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from headrace.kernels.memory import Stack
+from headrace.kernels.operands import FREE, LENT, BlobLayout, Directory, Shelf
+
+HALF_LIFE = 32
+GROWTH = 2 ** (1 / HALF_LIFE)
+MAX_GAIN = 2.0**60  # then all scores are scaled down
+SHARED_PART = 0.25  # of the slots, left to the requests that decode during a prompt pass
+
+
+def allocate_directory(memory: Stack, layers: int, experts: int) -> Directory:
+    """With room for a slot for every expert."""
+    count = layers * experts
+    return Directory(
+        slots=memory.empty(count, dtype=torch.int32),
+        owners=memory.empty(count, dtype=torch.int32),
+        scores=memory.empty(count),
+        gain=memory.empty(1),
+        addresses=memory.empty(count, dtype=torch.int64),
+        homes=memory.empty(count, dtype=torch.int64),
+        tallies=memory.empty(layers, 2, dtype=torch.int64),
+    )
+
+
+def lay_slots(
+    layouts: Sequence[BlobLayout], experts: int, owned: range, nbytes: int
+) -> tuple[list[Shelf], NDArray[np.int64], NDArray[np.int64]]:
+    """Each layer's shelf, and each slot's offset and size.
+
+    The sizes are interleaved, so that any run of the memory serves all layers in proportion.
+    """
+    counts = {size: layers * len(owned) for size, layers in Counter(layout.nbytes for layout in layouts).items()}
+    sizes = np.repeat(list(counts), list(counts.values()))
+    order = np.argsort(np.concatenate([(np.arange(n) + 0.5) / max(n, 1) for n in counts.values()]), kind="stable")
+    offsets = np.empty_like(sizes)
+    offsets[order] = np.cumsum(sizes[order]) - sizes[order]
+    fits = offsets + sizes <= nbytes
+    offsets, sizes = offsets[fits], sizes[fits]
+    kept = [int((sizes == size).sum()) for size in counts]
+    spans = {size: range(end - n, end) for size, n, end in zip(counts, kept, np.cumsum(kept), strict=True)}
+    shelves = [Shelf(index, experts, layout, owned, spans[layout.nbytes]) for index, layout in enumerate(layouts)]
+    return shelves, offsets, sizes
+
+
+class Cache:
+    """Kernels change `directory` in decode. The host changes its own copy, inside `editing`.
+
+    Where the host runs decode's look-ups too, the two are one.
+    """
+
+    def __init__(
+        self, directory: Directory, layouts: Sequence[BlobLayout], owned: range, address: int, nbytes: int
+    ) -> None:
+        self.directory = self.host = directory
+        if directory.slots.device.type != "cpu":
+            self.host = Directory(
+                *(torch.empty_like(getattr(directory, f.name), device="cpu") for f in fields(directory))
+            )
+        self.shelves, offsets, self.sizes = lay_slots(layouts, len(directory.slots) // len(layouts), owned, nbytes)
+        self.addresses = address + offsets
+        self.slots, self.scores = self.host.slots.numpy(), self.host.scores.numpy()
+        self.owners = self.host.owners.numpy()[: len(offsets)]
+        self.gain = 1.0
+        self._held = np.zeros(0, np.int64), np.zeros(0, np.int32)
+        self.slots[:], self.owners[:], self.scores[:] = FREE, FREE, 0
+        self.host.addresses.numpy()[: len(offsets)] = self.addresses
+        self.host.gain.fill_(self.gain)
+        self.host.tallies.zero_()
+        self._copy(self.directory, self.host, [field.name for field in fields(directory)])
+
+    @staticmethod
+    def _copy(
+        to: Directory, source: Directory, names: Sequence[str] = ("slots", "owners", "scores", "tallies")
+    ) -> None:
+        if to is not source:
+            for name in names:
+                getattr(to, name).copy_(getattr(source, name))
+
+    def refresh(self) -> None:
+        self._copy(self.host, self.directory)
+
+    @contextmanager
+    def editing(self) -> Iterator[None]:
+        self.refresh()
+        yield
+        self._copy(self.directory, self.host)
+
+    def age(self, steps: int = 1) -> None:
+        self.gain *= GROWTH ** min(steps, 30 * HALF_LIFE)
+        if self.gain > MAX_GAIN:
+            self.directory.scores.mul_(1 / self.gain)
+            self.gain = 1.0
+        self.directory.gain.fill_(self.gain)
+
+    def confine(self, low: int, high: int) -> None:
+        """Give up the slots that reach outside these addresses, and take back those inside."""
+        outside = (self.addresses < low) | (self.addresses + self.sizes > high)
+        held, _ = self._held
+        assert not outside[held].any(), "a pass relies on these slots"
+        self.slots[self.owners[outside & (self.owners >= 0)]] = FREE
+        self.owners[self.owners == LENT] = FREE
+        self.owners[outside] = self.owners[held] = LENT
+
+    def snapshot(self, shared: bool) -> NDArray[np.int64]:
+        """[layers, experts]: the addresses that a prompt pass may rely on, else 0.
+
+        If the cache is `shared` with decode steps, those are held against eviction until `release`.
+        """
+        used = np.flatnonzero(self.owners >= 0)
+        if shared and len(used) < sum(len(shelf.owned) for shelf in self.shelves):
+            used = used[np.argsort(self.addresses[used])[: int((1 - SHARED_PART) * len(used))]]
+        addresses = np.zeros(len(self.slots), np.int64)
+        addresses[self.owners[used]] = self.addresses[used]
+        if shared:
+            self._held = used, self.owners[used]
+            self.owners[used] = LENT
+        return addresses.reshape(len(self.shelves), -1)
+
+    def release(self) -> None:
+        held, experts = self._held
+        self.owners[held] = experts
+        self._held = held[:0], experts[:0]
+
+    def credit(self, chosen: NDArray[np.integer]) -> None:
+        """Count the uses by a prompt's last tokens, [layers, tokens, K], as if they had just been decoded."""
+        layers, tokens, _ = chosen.shape
+        experts = chosen + np.array([shelf.base for shelf in self.shelves[:layers]])[:, None, None]
+        weights = np.broadcast_to(self.gain * GROWTH ** np.arange(1.0 - tokens, 1)[:, None], chosen.shape)
+        self.scores += np.bincount(experts.ravel(), weights.ravel(), len(self.scores)).astype(np.float32)
+
+    def fill(self) -> list[tuple[int, int, int]]:
+        """Give the free slots to the best experts outside. Returns the (address, layer, expert) to copy."""
+        copies = []
+        for span in dict.fromkeys(shelf.slots for shelf in self.shelves):
+            free = span.start + np.flatnonzero(self.owners[span.start : span.stop] == FREE)
+            if not len(free):
+                continue
+            # Among equals the layers take turns, so each keeps long runs of uncached neighbours to stream.
+            bases = np.array([shelf.base for shelf in self.shelves if shelf.slots == span])
+            experts = (np.array(self.shelves[0].owned)[:, None] + bases).ravel()
+            experts = experts[self.slots[experts] == FREE]
+            experts = experts[np.argsort(-self.scores[experts], kind="stable")[: len(free)]]
+            free = free[: len(experts)]
+            self.owners[free], self.slots[experts] = experts, free
+            layers, indices = divmod(experts, self.shelves[0].experts)
+            copies += zip(self.addresses[free].tolist(), layers.tolist(), indices.tolist(), strict=True)
+        return copies
+
+    @property
+    def held_end(self) -> int:
+        return int((self.addresses + self.sizes)[self._held[0]].max(initial=0))
+
+    @property
+    def nbytes(self) -> int:
+        return int(self.sizes[self.owners != LENT].sum() + self.sizes[self._held[0]].sum())

@@ -1,0 +1,223 @@
+"""A lane: one device's share of the experts, with the memory and the link that serve it.
+
+The pool is the part of the arena that changes hands. A prompt pass borrows from its bottom and the context from its
+top. The cache has what lies between.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from headrace.experts.cache import Cache
+from headrace.experts.dispatch import Mark, new_mixture
+from headrace.experts.link import Link
+from headrace.experts.ring import Batch, Ring
+from headrace.experts.store import StoredExperts
+from headrace.kernels.gpu.experts import CardExperts
+from headrace.kernels.operands import Groups, Mixture, Routing
+from headrace.kernels.ops import Ops
+from headrace.kernels.reference.experts import admit
+from headrace.kernels.streams import HostBuffer, Stream
+
+AHEAD_PAIRS = 32  # from this many pairs an expert nearly all are routed, and copies need not wait for the router
+
+
+@dataclass(frozen=True)
+class Loan:
+    """What a prompt pass takes from the pool."""
+
+    tokens: int
+    scratch_bytes: int
+    ring_bytes: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.scratch_bytes + self.ring_bytes
+
+
+class Lane:
+    """This one reads the experts in the file's own mapping, as the CPU does by default."""
+
+    def __init__(self, stream: Stream, pool: Tensor, layers: Sequence[StoredExperts]) -> None:
+        self.stream, self.pool, self.layers = stream, pool, layers
+        self.floor, self.ceiling = 0, len(pool)
+        self._maps: list[NDArray[np.uint8]] = []
+        self._tables: dict[int, Tensor] = {}
+
+    @property
+    def lowest_ceiling(self) -> int:
+        return 0
+
+    def set_ceiling(self, ceiling: int) -> None:
+        """The pool from here up is the context's."""
+        self.ceiling = ceiling
+
+    def begin_pass(self, loan: Loan, layers: int, choices: int, shared: bool) -> Tensor:
+        """Returns the pass's scratch. `shared` says that decode steps will run between its layers."""
+        return self.pool[: loan.nbytes]
+
+    def end_pass(self, recent: NDArray[np.int32] | None, tokens: int) -> None:
+        """`recent` is the routing of the last tokens, [layers, tokens, K], or None if the pass was given up."""
+
+    def before_step(self) -> None:
+        pass
+
+    def settle(self) -> None:
+        """Take back what the last pass borrowed."""
+
+    def offer(self, ops: Ops, layer: int, x: Tensor, routing: Routing, rows: slice) -> None:
+        pass
+
+    def run(self, ops: Ops, layer: int, x: Tensor, routing: Routing, mark: Mark) -> Mixture:
+        mark("experts")
+        return self.decode(ops, layer, x, routing)
+
+    def decode(self, ops: Ops, layer: int, x: Tensor, routing: Routing) -> Mixture:
+        stored, mixture = self.layers[layer], new_mixture(ops, x, routing)
+        if layer not in self._tables:
+            pieces = [piece for expert in range(stored.count) for piece in stored.pieces(expert)]
+            maps = {extent: extent.read() for extent in {extent for extent, _ in pieces}}
+            self._maps += maps.values()
+            self._tables[layer] = torch.tensor([maps[extent].ctypes.data + at for extent, at in pieces]).view(-1, 3)
+        groups = ops.experts.group(routing, stored.count)
+        ops.experts.multiply(x, groups, stored.layout, self._tables[layer], range(stored.count), mixture.rows)
+        return mixture
+
+
+class CachingLane(Lane):
+    """`step_ring` is given if the host must run decode's look-ups: it takes the experts that find no slot."""
+
+    def __init__(self, stream: Stream, pool: Tensor, cache: Cache, link: Link, step_ring: Tensor | None) -> None:
+        super().__init__(stream, pool, link.store.layers)
+        self.cache, self.link = cache, link
+        self._step_ring = None if step_ring is None else Ring(link, step_ring.data_ptr(), len(step_ring))
+        self._ring: Ring | None = None
+        self._addresses = np.zeros((0, 0), np.int64)
+        self._batches: dict[int, list[Batch]] = {}
+        self._unsettled = True
+        shape = (2, len(self.layers), self.layers[0].count, 4)  # for passes and steps; a row is padded to 16 bytes
+        self._tables = HostBuffer.for_device(8 * int(np.prod(shape)), stream)
+
+    @property
+    def lowest_ceiling(self) -> int:
+        """While a pass runs, the context may take neither its loan nor the slots that it relies on."""
+        return 0 if self._ring is None else max(self.floor, self.cache.held_end - self.pool.data_ptr())
+
+    def set_ceiling(self, ceiling: int) -> None:
+        self._unsettled |= ceiling > self.ceiling
+        self.ceiling = ceiling
+        if self._ring is None:  # the last pass's loan is only waiting to be taken back
+            self.floor = min(self.floor, ceiling)
+        with self.cache.editing():
+            self._confine()
+
+    def _confine(self) -> None:
+        assert self.floor <= self.ceiling
+        self.cache.confine(self.pool.data_ptr() + self.floor, self.pool.data_ptr() + self.ceiling)
+
+    def settle(self) -> None:
+        if self._unsettled and self._ring is None:
+            self._unsettled, self.floor = False, 0
+            with self.cache.editing():
+                self._confine()
+                self._copy_in(self.cache.fill())
+
+    def _copy_in(self, copies: list[tuple[int, int, int]]) -> None:
+        if copies:
+            self.link.stream.wait(self.stream.record())
+            self.stream.wait(self.link.scatter(copies))
+
+    def before_step(self) -> None:
+        self.settle()
+        self.cache.age()
+
+    def begin_pass(self, loan: Loan, layers: int, choices: int, shared: bool) -> Tensor:
+        self.floor, self._unsettled = loan.nbytes, True
+        with self.cache.editing():
+            self._confine()
+            self._addresses = self.cache.snapshot(shared)
+        self.link.stream.wait(self.stream.record())
+        self._ring = Ring(self.link, self.pool.data_ptr(), loan.ring_bytes)
+        everyone = np.ones(self.layers[0].count, bool)
+        for shelf in self.cache.shelves[:layers]:
+            cached = self._addresses[shelf.layer, shelf.owned.start : shelf.owned.stop].all()
+            if loan.tokens * choices < AHEAD_PAIRS * shelf.experts and not cached:
+                break
+            self._batches[shelf.layer] = self._ring.plan(shelf, everyone, self._addresses[shelf.layer])
+            self._ring.feed()
+        return self.pool[loan.ring_bytes : self.floor]
+
+    def end_pass(self, recent: NDArray[np.int32] | None, tokens: int) -> None:
+        self.stream.wait(self.link.stream.record())
+        self._ring, self._batches = None, {}
+        self.cache.age(tokens)
+        with self.cache.editing():
+            self.cache.release()
+            if recent is not None:
+                self.cache.credit(recent)
+
+    def run(self, ops: Ops, layer: int, x: Tensor, routing: Routing, mark: Mark) -> Mixture:
+        assert self._ring is not None
+        shelf, mixture = self.cache.shelves[layer], new_mixture(ops, x, routing)
+        groups = ops.experts.group(routing, shelf.experts)
+        if layer not in self._batches:
+            mark("wait for copies")
+            routed = np.diff(groups.starts.cpu().numpy()) > 0
+            self._batches[layer] = self._ring.plan(shelf, routed, self._addresses[layer])
+            self._ring.feed()
+        table = self._table(ops, 0, layer, self._addresses[layer])
+        self._multiply(ops, self._ring, self._batches[layer], x, groups, table, mixture.rows, mark)
+        return mixture
+
+    def decode(self, ops: Ops, layer: int, x: Tensor, routing: Routing) -> Mixture:
+        cache, shelf, mixture = self.cache, self.cache.shelves[layer], new_mixture(ops, x, routing)
+        if self._step_ring is None:
+            assert isinstance(ops.experts, CardExperts)
+            ops.experts.fetch_and_multiply(x, routing, cache.directory, shelf, mixture.rows)
+            return mixture
+        chosen, slots = routing.experts.cpu(), cache.slots[shelf.base : shelf.base + shelf.experts]
+        fetched = admit(cache.host, shelf, chosen)
+        addresses = np.zeros(shelf.experts, np.int64)
+        addresses[slots >= 0] = cache.addresses[slots[slots >= 0]]
+        self._copy_in([(int(addresses[expert]), layer, expert) for expert in fetched])
+        batches = self._step_ring.plan(shelf, np.isin(np.arange(shelf.experts), chosen.numpy()), addresses)
+        self._step_ring.feed()
+        groups, table = ops.experts.group(routing, shelf.experts), self._table(ops, 1, layer, addresses)
+        self._multiply(ops, self._step_ring, batches, x, groups, table, mixture.rows, lambda phase: None)
+        return mixture
+
+    def _table(self, ops: Ops, use: int, layer: int, addresses: NDArray[np.int64]) -> Tensor:
+        """Each layer has its own pinned copy, as the host may be many layers ahead of the card."""
+        count = len(addresses)
+        start = (use * len(self.layers) + layer) * count * 4
+        part = slice(start, start + 3 * count)
+        self._tables.host.view(torch.int64).numpy()[part] = (
+            addresses[:, None] + self.layers[layer].layout.offsets
+        ).ravel()
+        table = ops.scratch.empty(count, 3, dtype=torch.int64)
+        ops.dense.move(table, self._tables.mapped.view(torch.int64)[part].view(count, 3))
+        return table
+
+    def _multiply(
+        self,
+        ops: Ops,
+        ring: Ring,
+        batches: list[Batch],
+        x: Tensor,
+        groups: Groups,
+        table: Tensor,
+        out: Tensor,
+        mark: Mark,
+    ) -> None:
+        for batch in batches:
+            assert batch.arrived is not None
+            mark("wait for copies")
+            self.stream.wait(batch.arrived)
+            mark("experts")
+            ops.experts.multiply(x, groups, self.layers[batch.layer].layout, table, batch.span, out)
+            batch.released = self.stream.record()
+            ring.feed()

@@ -1,0 +1,69 @@
+"""The ring, through which a copy stream feeds uncached experts to the kernels."""
+
+from collections import deque
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.experts.link import Link
+from headrace.kernels.operands import Shelf
+from headrace.kernels.streams import Event
+
+MAX_BATCH_BYTES = 192 << 20  # larger batches save launches, but make the last one of a layer wait longer
+
+
+@dataclass(eq=False)
+class Batch:
+    """The experts that one launch computes. Those not cached lie side by side in the ring."""
+
+    layer: int
+    span: range
+    streamed: NDArray[np.int64]
+    start: int
+    end: int
+    arrived: Event | None = None
+    released: Event | None = None
+
+
+class Ring:
+    """Batches are planned, copied, computed and released in one order."""
+
+    def __init__(self, link: Link, address: int, nbytes: int) -> None:
+        self.link, self.address, self.nbytes = link, address, nbytes
+        self._next = address
+        self._unsent: deque[Batch] = deque()
+        self._sent: deque[Batch] = deque()
+
+    def plan(self, shelf: Shelf, needed: NDArray[np.bool_], addresses: NDArray[np.int64]) -> list[Batch]:
+        """Find room for each needed expert whose address is 0, and write its address there."""
+        size, owned = shelf.layout.nbytes, shelf.owned
+        missing = owned.start + np.flatnonzero((needed & (addresses == 0))[owned.start : owned.stop])
+        if not len(missing):
+            return [Batch(shelf.layer, owned, missing, 0, 0, Event())]
+        assert size <= self.nbytes
+        most = max(1, min(self.nbytes // 3, MAX_BATCH_BYTES) // size)
+        parts, batches = np.array_split(missing, -(-len(missing) // most)), []
+        bounds = [owned.start, *(int(part[0]) for part in parts[1:]), owned.stop]
+        for index, part in enumerate(parts):
+            if self._next + len(part) * size > self.address + self.nbytes:
+                self._next = self.address
+            start, self._next = self._next, self._next + len(part) * size
+            addresses[part] = np.arange(start, self._next, size)
+            batches.append(Batch(shelf.layer, range(*bounds[index : index + 2]), part, start, self._next))
+        self._unsent += batches
+        return batches
+
+    def feed(self) -> None:
+        """Start every copy whose room has been released."""
+        while self._unsent:
+            batch = self._unsent[0]
+            overlaps = [i for i, old in enumerate(self._sent) if old.start < batch.end and batch.start < old.end]
+            if overlaps:
+                if (released := self._sent[overlaps[-1]].released) is None:
+                    return
+                self.link.stream.wait(released)
+                for _ in range(overlaps[-1] + 1):
+                    self._sent.popleft()
+            batch.arrived = self.link.send(batch.start, batch.layer, batch.streamed)
+            self._sent.append(self._unsent.popleft())

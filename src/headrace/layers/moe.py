@@ -1,0 +1,55 @@
+"""The dense parts of a mixture of experts: the router and the shared expert. Lanes compute the routed ones."""
+
+from torch import Tensor
+
+from headrace.errors import ModelFileError
+from headrace.experts.store import StoredExperts
+from headrace.kernels.operands import Activation, BlobLayout, Routing
+from headrace.layers.loader import Loader
+from headrace.layers.step import Step
+
+MAX_EXPERTS, MAX_CHOICES = 2048, 32
+
+
+class MixtureOfExperts:
+    def __init__(self, loader: Loader, *, shared: bool) -> None:
+        file, width = loader.checkpoint, loader.width
+        count, self.choices = file.integer("expert_count"), file.integer("expert_used_count")
+        if not 0 < self.choices <= min(count, MAX_CHOICES) or count > MAX_EXPERTS:
+            raise ModelFileError(
+                f"{file.path}: headrace cannot route to {self.choices} of {count} experts. "
+                f"It takes up to {MAX_CHOICES} of up to {MAX_EXPERTS}"
+            )
+        self.stored = _stored_experts(loader, count)
+        self.router = loader.matrix(width, {"ffn_gate_inp": count} | ({"ffn_gate_inp_shexp": 1} if shared else {}))
+        self.shared = None
+        if shared:
+            hidden = file.integer("expert_shared_feed_forward_length")
+            self.shared = (
+                loader.matrix(width, {"ffn_gate_shexp": hidden, "ffn_up_shexp": hidden}),
+                loader.matrix(hidden, {"ffn_down_shexp": width}),
+            )
+
+    def route(self, step: Step, x: Activation, out: Routing) -> Tensor | None:
+        """Returns the logit of the shared expert's gate, if there is one."""
+        step.mark("router")
+        logits = step.ops.dense.precise(x.full, self.router)
+        step.ops.experts.route(logits[:, : self.stored.count], out)
+        return logits[:, -1] if self.shared else None
+
+    def shared_expert(self, step: Step, x: Tensor) -> Tensor | None:
+        if self.shared is None:
+            return None
+        step.mark("shared expert")
+        return step.ops.dense.linear(step.ops.dense.gated(x, self.shared[0]), self.shared[1])
+
+
+def _stored_experts(loader: Loader, count: int) -> StoredExperts:
+    file, width = loader.checkpoint, loader.width
+    hidden = file.integer("expert_feed_forward_length", 0) or file.integer("feed_forward_length")
+    if loader.has("ffn_gate_up_exps.weight"):
+        gate = up = loader.stored("ffn_gate_up_exps.weight", count, 2 * hidden, width)
+    else:
+        gate, up = (loader.stored(f"ffn_{part}_exps.weight", count, hidden, width) for part in ("gate", "up"))
+    down = loader.stored("ffn_down_exps.weight", count, width, hidden)
+    return StoredExperts(count, BlobLayout(width, hidden, gate.type, up.type, down.type), gate, up, down)

@@ -1,0 +1,68 @@
+"""The MTP head: one more layer, which guesses the token after next.
+
+Its row at position p joins token p with the residual of position p - 1. So its cache, like the trunk's, depends on
+no later token.
+"""
+
+from torch import Tensor
+
+from headrace.kernels.operands import Packed, Pages, Residual
+from headrace.kernels.ops import Ops
+from headrace.layers.attention import SelfAttention
+from headrace.layers.layer import Layer
+from headrace.layers.loader import Loader
+from headrace.layers.step import Step
+from headrace.layers.vocabulary import Embedding, Head
+
+
+def new_residual(ops: Ops, count: int, streams: int, width: int, epsilon: float) -> Residual:
+    return Residual(ops.scratch.empty(count, streams, width), ops.scratch.empty(count, streams), epsilon)
+
+
+class MtpHead:
+    def __init__(self, loader: Loader, streams: int, table: Packed, layer: Layer, head: Head) -> None:
+        width = loader.width
+        self.layer, self.head, self.embedding, self.epsilon = layer, head, Embedding(table), loader.epsilon
+        self.token_norm = loader.floats("nextn.enorm.weight", 1, width)
+        self.hidden_norm = loader.floats("nextn.hnorm.weight", streams * width).view(streams, width)
+        self.projection = loader.matrix(2 * width, {"nextn.eh_proj": width})
+        self.tail = loader.tail(1, streams * width)
+
+    @property
+    def recurrent(self) -> tuple[Tensor, ...]:
+        return (self.tail, *self.layer.mixer.recurrent)
+
+    @property
+    def pages(self) -> tuple[Pages, ...]:
+        return self.layer.mixer.pages
+
+    def follow(self, step: Step, tokens: Tensor, trunk: Residual) -> None:
+        """Cache rows that the trunk has run. That takes neither attention nor experts."""
+        assert isinstance(self.layer.mixer, SelfAttention)
+        with step.ops.scratch.scope():
+            hidden = self._normed(step, trunk)
+            residual = self.enter(step, tokens, hidden)
+            step.ops.streams.remember(self.tail, step.rows, hidden)
+            self.layer.mixer.store(step, self.layer.before_mixer(step, residual)[0])
+
+    def enter(self, step: Step, tokens: Tensor, hidden: Tensor | None = None) -> Residual:
+        """The layer's input. Without the rows' own `hidden` values, each run must be one row."""
+        ops, (streams, width) = step.ops, self.hidden_norm.shape
+        residual = new_residual(ops, len(tokens), streams, width, self.epsilon)
+        with ops.scratch.scope():
+            embedded = new_residual(ops, len(tokens), 1, width, self.epsilon)
+            self.embedding(step, tokens, embedded)
+            values = residual.streams.flatten(1) if hidden is None else hidden
+            joined = ops.streams.join_previous(
+                ops.streams.norm(embedded, self.token_norm).full, values, self.tail, step.rows
+            )
+            ops.streams.assign(residual, ops.dense.linear(joined, self.projection).view(-1, streams, width))
+        return residual
+
+    def leave(self, step: Step, residual: Residual) -> Tensor:
+        """The logits. The layer's output stands in for the trunk's in the next draft."""
+        step.ops.streams.remember(self.tail, step.rows, self._normed(step, residual))
+        return self.head(step, residual)
+
+    def _normed(self, step: Step, residual: Residual) -> Tensor:
+        return step.ops.streams.norm(residual, self.hidden_norm).full.view(len(step.rows), -1)

@@ -1,0 +1,36 @@
+"""From token ids to the residual, and from the residual to logits."""
+
+from torch import Tensor
+
+from headrace.kernels.operands import Matrix, Packed, Residual
+from headrace.layers.junction import Junction
+from headrace.layers.loader import Loader
+from headrace.layers.step import Step
+
+
+def load_tables(loader: Loader, vocab: int) -> tuple[Packed, Matrix]:
+    """The embedding and the output matrix. Without an output of its own, a model uses the embedding."""
+    if loader.has("output.weight"):
+        return loader.host_table("token_embd", vocab), loader.matrix(loader.width, {"output": vocab})
+    tied = loader.matrix(loader.width, {"token_embd": vocab})
+    return tied.parts[0], tied
+
+
+class Embedding:
+    def __init__(self, table: Packed, scale: float = 1.0) -> None:
+        self.table, self.scale = table, scale
+
+    def __call__(self, step: Step, tokens: Tensor, residual: Residual) -> None:
+        with step.ops.scratch.scope():
+            step.ops.streams.assign(residual, step.ops.dense.embed(self.table, tokens)[:, None], self.scale)
+
+
+class Head:
+    def __init__(self, junction: Junction, output: Matrix, divisor: float = 1.0) -> None:
+        self.junction, self.output, self.divisor = junction, output, divisor
+
+    def __call__(self, step: Step, residual: Residual) -> Tensor:
+        logits = step.ops.dense.linear(self.junction(step, residual)[0].half, self.output)
+        if self.divisor != 1:
+            step.ops.call(Tensor.div_, logits, self.divisor)
+        return logits

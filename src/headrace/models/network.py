@@ -1,0 +1,84 @@
+"""What every architecture's file builds."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+from headrace.experts.store import StoredExperts
+from headrace.formats.checkpoint import Checkpoint
+from headrace.kernels.operands import Pages, Residual
+from headrace.kernels.ops import Ops
+from headrace.layers.layer import Layer
+from headrace.layers.loader import Loader
+from headrace.layers.mtp import MtpHead, new_residual
+from headrace.layers.ngram_table import NgramTable
+from headrace.layers.step import Stateful
+from headrace.layers.vocabulary import Embedding, Head
+
+
+@dataclass(frozen=True, kw_only=True)
+class Network:
+    streams: int = 1
+    epsilon: float
+    embedding: Embedding
+    layers: list[Layer]
+    head: Head
+    ngram_table: NgramTable | None = None
+    mtp: MtpHead | None = None
+
+    @property
+    def width(self) -> int:
+        return self.head.output.columns
+
+    @property
+    def vocab(self) -> int:
+        return self.head.output.rows
+
+    @property
+    def choices(self) -> int:
+        return self.layers[0].moe.choices
+
+    @property
+    def ngram_bytes(self) -> int:
+        """Of a token's rows of the table."""
+        return self.ngram_table.heads * self.ngram_table.row_bytes if self.ngram_table else 0
+
+    @cached_property
+    def experts(self) -> list[StoredExperts]:
+        """By layer. The MTP head's come last."""
+        return [layer.moe.stored for layer in self.layers + ([self.mtp.layer] if self.mtp else [])]
+
+    @cached_property
+    def blocks(self) -> list[Stateful]:
+        return [block for layer in self.layers for block in layer.blocks] + ([self.mtp] if self.mtp else [])
+
+    @cached_property
+    def recurrent(self) -> list[Tensor]:
+        return [tensor for block in self.blocks for tensor in block.recurrent]
+
+    @cached_property
+    def pages(self) -> list[Pages]:
+        return [pages for block in self.blocks for pages in block.pages]
+
+    def residual(self, ops: Ops, count: int) -> Residual:
+        return new_residual(ops, count, self.streams, self.width, self.epsilon)
+
+
+def vocab_size(checkpoint: Checkpoint) -> int:
+    return checkpoint.tensor("token_embd.weight").shape[0]
+
+
+def trunk_layers(loader: Loader) -> list[Loader]:
+    file = loader.checkpoint
+    count = file.integer("block_count") - file.integer("nextn_predict_layers", 0)
+    file.tensor(f"blk.{count - 1}.ffn_gate_inp.weight")  # before a wild count is believed
+    return [loader.at(f"blk.{index}.") for index in range(count)]
+
+
+def is_recurrent(checkpoint: Checkpoint, index: int) -> bool:
+    """In a hybrid model, whether a layer is a delta net."""
+    listed = checkpoint.integers("attention.recurrent_layers", [])
+    if index < len(listed):
+        return bool(listed[index])
+    return (index + 1) % max(1, checkpoint.integer("full_attention_interval", 4)) != 0

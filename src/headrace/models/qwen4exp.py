@@ -1,0 +1,69 @@
+"""Qwen3.8-Flash-Next: hyper-connections, delta nets with sparse attention between, and an n-gram embedding."""
+
+from dataclasses import replace
+
+from headrace.errors import ModelFileError
+from headrace.formats.checkpoint import Checkpoint
+from headrace.layers.attention import SelfAttention
+from headrace.layers.delta_net import DeltaNet
+from headrace.layers.junction import HyperConnection
+from headrace.layers.layer import Layer
+from headrace.layers.loader import Loader
+from headrace.layers.moe import MixtureOfExperts
+from headrace.layers.mtp import MtpHead
+from headrace.layers.ngram import NgramEmbedding
+from headrace.layers.ngram_table import NgramTable
+from headrace.layers.vocabulary import Embedding, Head, load_tables
+from headrace.models.network import Network, is_recurrent, trunk_layers, vocab_size
+
+MTP_KEYS = ("embedding_length", "expert_count", "expert_used_count", "hyper_connection.count")
+
+
+def build(loader: Loader) -> Network:
+    file = loader.checkpoint
+    with_ngrams = file.integers("ple.layers", [])
+    if len(with_ngrams) > 1:
+        raise ModelFileError(f"{file.path} has n-gram embeddings in {len(with_ngrams)} layers, but headrace runs one")
+    layers = [
+        _layer(at, index, is_recurrent(file, index), index in with_ngrams)
+        for index, at in enumerate(trunk_layers(loader))
+    ]
+    table, output = load_tables(loader, vocab_size(file))
+    return Network(
+        streams=file.integer("hyper_connection.count"),
+        epsilon=loader.epsilon,
+        embedding=Embedding(table),
+        layers=layers,
+        head=Head(HyperConnection(loader, "output_hc", injects=False), output),
+        ngram_table=NgramTable(file) if with_ngrams else None,
+    )
+
+
+def add_mtp(network: Network, loader: Loader, file: Checkpoint) -> Network:
+    """`file` holds the head, and may be the model's own."""
+    trunk, index = loader.checkpoint, len(network.layers)
+    same = file.architecture == trunk.architecture and all(file.integer(key) == trunk.integer(key) for key in MTP_KEYS)
+    if not same or f"blk.{index}.nextn.eh_proj.weight" not in file.tensors:
+        raise ModelFileError(f"{file.path} holds no MTP head for {trunk.path}: give --mtp the file made for this model")
+    loader = replace(loader, checkpoint=file)
+    own_table = file is not trunk and loader.has("token_embd.weight")
+    table = loader.host_table("token_embd", network.vocab) if own_table else network.embedding.table
+    at = loader.at(f"blk.{index}.")
+    head = Head(HyperConnection(at, "nextn.hc_head", injects=False), network.head.output)
+    return replace(network, mtp=MtpHead(at, network.streams, table, _layer(at, index, False, False), head))
+
+
+def _layer(loader: Loader, index: int, recurrent: bool, with_ngrams: bool) -> Layer:
+    # Some MTP files give their layer a ratio of 0, but it has an indexer like the others.
+    ratios = loader.checkpoint.integers("attention.compress_ratios")
+    listed = ratios[index] if index < len(ratios) else 0
+    ratio = listed or max(ratios, default=0) * loader.has("indexer.q_proj.weight")
+    return Layer(
+        ngram=NgramEmbedding(loader) if with_ngrams else None,
+        before_mixer=HyperConnection(loader, "hc_attn"),
+        mixer=DeltaNet(loader, gate="sigmoid")
+        if recurrent
+        else SelfAttention(loader, gated=True, qk_norm=True, compress_ratio=ratio),
+        before_experts=HyperConnection(loader, "hc_ffn"),
+        moe=MixtureOfExperts(loader, shared=True),
+    )

@@ -1,0 +1,71 @@
+import json
+import queue
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from headrace.engine.engine import Engine
+from headrace.formats.open import open_checkpoint
+from headrace.request import Finish, Request, Sampling, Token
+from headrace.settings import Settings
+from tests.conformance.check import divergence
+
+CONFORMANCE = Path(__file__).parents[1] / "conformance"
+GREEDY = Sampling(temperature=0)
+# "kernels" is the card if there is one, and else the emulator.
+ON_CARD = pytest.param("kernels", marks=pytest.mark.gpu)
+
+__all__ = ["divergence"]
+
+
+def engine_for(model, backend="float32", **settings):
+    """The backend is "float32" or "native" on the CPU, or "kernels" or "card float32"."""
+    launcher, device = None, "cpu"
+    if backend in ("kernels", "card float32"):
+        if torch.cuda.is_available():
+            device = "cuda:0"
+        else:
+            from tests.emulator import Emulator
+
+            launcher = Emulator()
+    settings = {"device": device, "precision": "float32" if "float32" in backend else "auto"} | settings
+    return closing(Engine(open_checkpoint(model), Settings(**settings), launcher=launcher))
+
+
+def logits_of(engine, tokens, path="prompt", last=None):
+    return np.concatenate([run.logits for run in engine.score(tokens, path=path, last=last)])
+
+
+def conformance_case(name):
+    folder = CONFORMANCE / name
+    return folder, json.loads((folder / "tokens.json").read_text()), np.load(folder / "logits.npy")
+
+
+def random_tokens(count, seed=0, vocab=256):
+    return np.random.default_rng(seed).integers(0, vocab, count).tolist()
+
+
+class Reply:
+    def __init__(self, engine, prompt, max_tokens=8, sampling=GREEDY, **fields):
+        self.events, self.scored = queue.Queue(), []
+        request = Request(prompt=prompt, max_tokens=max_tokens, sampling=sampling, **fields)
+        self.job = engine.submit(request, self.events.put)
+
+    def next(self):
+        event = self.events.get(timeout=300)
+        self.scored += [event] * isinstance(event, Token)
+        return event
+
+    def wait(self, reason=("length", "stop")):
+        while not isinstance(event := self.next(), Finish):
+            pass
+        assert event.reason in reason, event
+        self.finish, self.tokens = event, [token.id for token in self.scored]
+        return self
+
+
+def generate(engine, prompt, *args, **fields):
+    return Reply(engine, prompt, *args, **fields).wait()
