@@ -1,0 +1,198 @@
+"""The Python API: load a model, stream a generation, get logits."""
+
+import operator
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any, Literal, Self, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from headrace.chat.conversation import Effort
+from headrace.chat.decoder import TextDecoder
+from headrace.chat.template import ChatTemplate
+from headrace.engine.engine import Engine
+from headrace.errors import HeadraceError
+from headrace.formats.checkpoint import Checkpoint
+from headrace.formats.open import open_checkpoint
+from headrace.formats.tokenizer import Tokenizer, default_sampling, load_tokenizer
+from headrace.models import check_architecture
+from headrace.request import Event, Finish, Generator, Request, Sampling, Token
+from headrace.settings import DEFAULT_MODEL, Settings
+
+
+def load(
+    model: str | Path = DEFAULT_MODEL,
+    settings: Settings | None = None,
+    *,
+    progress: Callable[[str, int, int], None] | None = None,
+) -> "Model":
+    """Load a GGUF file, any of its shards, a folder, or a Hugging Face `repo` or `repo:QUANT`.
+
+    `progress` is called with a stage's name, the work done and the work in all.
+    """
+    checkpoint = open_model(model)
+    return Model(checkpoint, Engine(checkpoint, settings or Settings(), progress))
+
+
+class Model:
+    """A loaded model, made by `load`. It holds its memory until `close`, or the end of a `with` block."""
+
+    def __init__(self, checkpoint: Checkpoint, engine: Engine) -> None:
+        self._checkpoint = checkpoint
+        self._open_engine: Engine | None = engine
+
+    @property
+    def context(self) -> int:
+        """The most tokens in a prompt and its answer together."""
+        return self._engine.context
+
+    @property
+    def sampling(self) -> Sampling:
+        """What the model's files recommend, and `generate` uses by default."""
+        return default_sampling(self._checkpoint)
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a raw prompt. Markers such as `<|im_start|>` in the text become their tokens."""
+        return encode_raw(self._tokenizer, text)
+
+    def decode(self, tokens: Iterable[int]) -> str:
+        return self._tokenizer.decode(tokens)
+
+    def generate(
+        self,
+        prompt: str | Sequence[int] | Sequence[Mapping[str, str]],
+        *,
+        max_tokens: int | None = None,
+        sampling: Sampling | None = None,
+        effort: Effort | None = None,
+    ) -> "Generation":
+        """Continue raw text or token ids, or answer chat messages, each with a `role` and a `content`.
+
+        `effort` says how long a reasoning model thinks before it answers messages; "none" is not at all.
+        """
+        if effort is not None and effort not in get_args(Effort):
+            raise HeadraceError(f"effort is {effort!r}, but must be one of {', '.join(get_args(Effort))}")
+        _check_count("max_tokens", max_tokens)
+        items: Any = prompt
+        if isinstance(prompt, list | tuple) and prompt and all(isinstance(item, Mapping) for item in prompt):
+            items = self._template.encode(items, effort)
+        request = Request(
+            prompt=self._ids(items),
+            max_tokens=max_tokens,
+            sampling=sampling or self.sampling,
+            stop_tokens=self._tokenizer.stop_ids,
+        )
+        return Generation(self._engine, self._tokenizer, request)
+
+    def logits(
+        self, prompt: str | Sequence[int], *, path: Literal["prompt", "decode"] = "prompt", last: int | None = None
+    ) -> NDArray[np.float32]:
+        """[tokens, vocabulary]: the logits after each token, or after the `last` few.
+
+        The "prompt" path reads all tokens at once; "decode" takes them one by one, as generation does.
+        """
+        if path not in ("prompt", "decode"):
+            raise HeadraceError(f"path is {path!r}, but must be 'prompt' or 'decode'")
+        _check_count("last", last)
+        tokens, row = self._ids(prompt), 0
+        logits = np.empty((min(len(tokens), last or len(tokens)), self._engine.vocab_size), np.float32)
+        for run in self._engine.score(tokens, path=path, last=len(logits)):
+            logits[row : row + len(run.logits)] = run.logits
+            row += len(run.logits)
+        return logits
+
+    def close(self) -> None:
+        engine, self._open_engine = self._open_engine, None
+        if engine is not None:
+            engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _engine(self) -> Engine:
+        if self._open_engine is None:
+            raise HeadraceError("the model is closed: load it again")
+        return self._open_engine
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self._checkpoint)  # late, since the logits of token ids need none
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        return ChatTemplate(self._tokenizer)
+
+    def _ids(self, prompt: str | Sequence[int]) -> list[int]:
+        try:
+            tokens = self.encode(prompt) if isinstance(prompt, str) else list(map(operator.index, prompt))
+        except TypeError as error:
+            raise HeadraceError("a prompt must be text, a list of token ids or a list of chat messages") from error
+        check_tokens(tokens, self._engine.vocab_size)
+        return tokens
+
+
+class Generation(Iterator[str]):
+    """The pieces of a model's text, as they come. Closing or dropping it stops the work."""
+
+    def __init__(self, generator: Generator, tokenizer: Tokenizer, request: Request) -> None:
+        self.prompt: list[int] = list(request.prompt)
+        self.tokens: list[int] = []  # those read so far, without the stop token
+        self.finish: Finish | None = None  # set at the end
+        self._decoder = TextDecoder(tokenizer)
+        self._events: SimpleQueue[Event] = SimpleQueue()
+        self._cancel = weakref.finalize(self, generator.submit(request, self._events.put).cancel)
+
+    def __next__(self) -> str:
+        while self.finish is None:
+            text, event = "", self._events.get()
+            if isinstance(event, Token):
+                self.tokens.append(event.id)
+                text = self._decoder.push(event.id)
+            elif isinstance(event, Finish):
+                self.finish, text = event, self._decoder.flush()
+                if event.error is not None:
+                    raise event.error
+            if text:
+                return text
+        raise StopIteration
+
+    def close(self) -> None:
+        """Stop, and wait until the engine has. Text that was not read is lost."""
+        self._cancel()
+        while self.finish is None:
+            if isinstance(event := self._events.get(), Finish):
+                self.finish = event
+
+
+def open_model(model: str | Path, *, download: bool = True) -> Checkpoint:
+    """An architecture that cannot run is refused before its download."""
+    checkpoint = open_checkpoint(model, headers_only=True)
+    check_architecture(checkpoint)
+    return open_checkpoint(model) if download and not checkpoint.path.exists() else checkpoint
+
+
+def encode_raw(tokenizer: Tokenizer, text: str) -> list[int]:
+    ids = tokenizer.encode(text, special=True)
+    bos = [tokenizer.bos_id] if tokenizer.add_bos and tokenizer.bos_id is not None else []
+    return ids if ids[:1] == bos else bos + ids
+
+
+def check_tokens(tokens: Sequence[int], vocabulary: int) -> None:
+    if not tokens:
+        raise HeadraceError("the prompt is empty")
+    for place, token in enumerate(tokens, 1):
+        if not 0 <= token < vocabulary:
+            raise HeadraceError(f"token {place} is {token}, but this model's ids run from 0 to {vocabulary - 1}")
+
+
+def _check_count(name: str, value: int | None) -> None:
+    if value is not None and (not isinstance(value, int) or value < 1):
+        raise HeadraceError(f"{name} is {value!r}, but must be a whole number of at least 1")

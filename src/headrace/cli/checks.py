@@ -1,0 +1,195 @@
+"""What `headrace doctor` looks at. Each check imports what it needs itself, since the import may be the fault."""
+
+import platform
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import combinations
+from typing import Literal
+
+from headrace.sizes import format_size
+
+GIB = 1 << 30
+REINSTALL = "Install headrace again, in a new virtual environment."
+# GB/s on one lane, by PCIe generation.
+LANE_RATES = {1: 0.25, 2: 0.5, 3: 0.985, 4: 1.97, 5: 3.94, 6: 7.56}
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Literal["ok", "warning", "fault"]
+    subject: str
+    detail: str
+    advice: str = ""
+
+
+def examine(pin_bytes: int | None) -> Iterator[Finding]:
+    yield _tried("system", _system, "headrace runs on Linux, and on Windows inside WSL2.")
+    yield (found := _tried("torch", _torch, REINSTALL))
+    if found.level == "fault":
+        return
+    import torch
+
+    yield _tried("driver", _driver, "Reboot, in case the driver was updated; else install it again.")
+    yield _tried("triton", _triton, REINSTALL)
+    yield _tried("C compiler", _c_compiler, REINSTALL)
+    if not torch.cuda.is_available():
+        return
+    yield _tried("NVRTC", _nvrtc, "Install the cuda-bindings whose major version is that of torch's CUDA.")
+    for index in range(count := torch.cuda.device_count()):
+        yield _tried(f"cuda:{index}", partial(_card, index), "Check that nvidia-smi shows the card without errors.")
+        yield _tried(f"link {index}", partial(_link, index), "Stop whatever else uses the card, and try again.")
+    for pair in combinations(range(count), 2):
+        yield _tried("peer access", partial(_peers, *pair), "Use one card, with --device.")
+    yield _tried("pinning", partial(_pinning, pin_bytes), "Close other programs, and try again.")
+
+
+def _tried(subject: str, check: Callable[[str], Finding], advice: str) -> Finding:
+    try:
+        return check(subject)
+    except Exception as error:
+        return Finding("fault", subject, f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}", advice)
+
+
+def _system(subject: str) -> Finding:
+    from headrace.system import available_ram, usable_cores
+
+    detail = f"{platform.system()} {platform.release()}, Python {platform.python_version()}, {usable_cores()} cores, "
+    detail += f"{format_size(available_ram())} of RAM available"
+    in_wsl = "microsoft" in platform.release().lower()
+    return Finding("ok", subject, detail, "WSL2 gets half the RAM, unless .wslconfig sets `memory`." * in_wsl)
+
+
+def _torch(subject: str) -> Finding:
+    import torch
+
+    build = f"for CUDA {torch.version.cuda}" if torch.version.cuda else "for the CPU only"
+    return Finding("ok", subject, f"{torch.__version__}, built {build}")
+
+
+def _driver(subject: str) -> Finding:
+    import pynvml
+    import torch
+
+    try:
+        pynvml.nvmlInit()
+    except (pynvml.NVMLError_LibraryNotFound, pynvml.NVMLError_DriverNotLoaded):
+        advice = "If there is an NVIDIA card, install its driver (for WSL2, on Windows); in Docker, add --gpus all."
+        return Finding("warning", subject, "no NVIDIA driver, so models run on the CPU", advice)
+    version, cuda = pynvml.nvmlSystemGetDriverVersion(), pynvml.nvmlSystemGetCudaDriverVersion()
+    return judge_driver(version, (cuda // 1000, cuda % 1000 // 10), torch.version.cuda, torch.cuda.is_available())
+
+
+def judge_driver(version: str, cuda: tuple[int, int], torch_cuda: str | None, usable: bool) -> Finding:
+    detail = f"{version}, for CUDA up to {cuda[0]}.{cuda[1]}"
+    if usable:
+        return Finding("ok", "driver", detail)
+    if torch_cuda is None:
+        advice = "Install a build of torch for CUDA: this one is for the CPU only."
+    elif int(torch_cuda.partition(".")[0]) > cuda[0]:
+        advice = f"Update the driver to one for CUDA {torch_cuda}, or install a build of torch for CUDA {cuda[0]}."
+    else:
+        advice = "Check that CUDA_VISIBLE_DEVICES does not hide the card, and that nvidia-smi shows it."
+    return Finding("fault", "driver", f"{detail}, but torch finds no card", advice)
+
+
+def _triton(subject: str) -> Finding:
+    import triton
+
+    return Finding("ok", subject, triton.__version__)
+
+
+def _c_compiler(subject: str) -> Finding:
+    from headrace.kernels.cpu.ops import kernel_name
+
+    if (name := kernel_name()) == "pytorch":
+        return Finding("warning", subject, "the CPU kernels cannot be built", "Install gcc or clang.")
+    return Finding("ok", subject, f"built the CPU kernels ({name})")
+
+
+def _nvrtc(subject: str) -> Finding:
+    from cuda.bindings import nvrtc
+
+    return Finding("ok", subject, "{}.{}".format(*nvrtc.nvrtcVersion()[1:]))
+
+
+def _card(index: int, subject: str) -> Finding:
+    import torch
+
+    from headrace.engine.choices import OLDEST_ARCH
+
+    card = torch.cuda.get_device_properties(index)
+    detail = f"{card.name}, sm_{card.major}{card.minor}"
+    if 10 * card.major + card.minor < OLDEST_ARCH:
+        return Finding(
+            "fault", subject, detail, f"headrace needs sm_{OLDEST_ARCH} (RTX 20) or later: use --device cpu."
+        )
+    torch.ones(1, device=f"cuda:{index}").item()  # fails if this build of torch has no code for the card
+    free, total = torch.cuda.mem_get_info(index)
+    detail += f", {format_size(free)} of {format_size(total)} free"
+    if total - free > max(2 * GIB, total / 5):
+        return Finding("warning", subject, detail, "Close what else uses the card: that room would cache experts.")
+    return Finding("ok", subject, detail)
+
+
+def _link(index: int, subject: str) -> Finding:
+    import pynvml
+    import torch
+
+    from headrace.engine.rates import measure_rates
+
+    rate = (measure_rates(torch.device("cuda", index)).link_bytes_s or 0) / 1e9
+    try:
+        card = pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{torch.cuda.get_device_properties(index).uuid}")
+        generation, width = (
+            pynvml.nvmlDeviceGetCurrPcieLinkGeneration(card),
+            pynvml.nvmlDeviceGetCurrPcieLinkWidth(card),
+        )
+        return judge_link(subject, rate, generation, width, pynvml.nvmlDeviceGetMaxPcieLinkWidth(card))
+    except pynvml.NVMLError:  # virtual machines may hide the link
+        return Finding("ok", subject, f"{rate:.1f} GB/s measured")
+
+
+def judge_link(subject: str, gb_s: float, generation: int, width: int, widest: int) -> Finding:
+    detail = f"PCIe {generation} x{width}, {gb_s:.1f} GB/s measured"
+    if width < widest:
+        advice = f"Uncached experts cross this link. If the card has {widest} lanes, give it a slot that has them too."
+    elif generation < 3:
+        advice = "Uncached experts cross this link. Check the slot's generation in the firmware, and any riser cable."
+    elif gb_s < 0.6 * width * LANE_RATES.get(generation, 0):
+        advice = "That is far under what the link carries. Check that the card is idle, and RAM runs in two channels."
+    else:
+        return Finding("ok", subject, detail)
+    return Finding("warning", subject, detail, advice)
+
+
+def _peers(first: int, second: int, subject: str) -> Finding:
+    """Some cards claim peer access and deliver zeros."""
+    import torch
+
+    pair = f"cuda:{first} and cuda:{second}"
+    if not torch.cuda.can_device_access_peer(first, second):
+        return Finding("ok", subject, f"none between {pair}, as is usual for GeForce cards")
+    pattern = torch.arange(1 << 20)
+    if all(torch.equal(pattern.cuda(a).cuda(b).cpu(), pattern) for a, b in ((first, second), (second, first))):
+        return Finding("ok", subject, f"a pattern crossed both ways between {pair}")
+    advice = "Turn off the IOMMU and ACS in the firmware before relying on direct copies."
+    return Finding("warning", subject, f"{pair} claim it, but corrupt the data", advice)
+
+
+def _pinning(wanted: int | None, subject: str) -> Finding:
+    import torch
+
+    from headrace.kernels.streams import HostBuffer, PinningRefusedError, Stream
+    from headrace.system import available_ram
+
+    available, stream, step = available_ram(), Stream(torch.device("cuda", 0)), GIB // 4
+    wanted = min(wanted, available - 2 * GIB) if wanted else min(available // 2, 16 * GIB)
+    buffers: list[HostBuffer] = []
+    try:
+        while len(buffers) * step < wanted:
+            buffers.append(HostBuffer.for_device(step, stream))
+    except PinningRefusedError:
+        advice = "Experts beyond that are read from the file, which is slower. Choose a smaller quantization."
+        return Finding("warning", subject, f"the driver pins no more than {format_size(len(buffers) * step)}", advice)
+    return Finding("ok", subject, f"{format_size(len(buffers) * step)} pinned, all that was tried")

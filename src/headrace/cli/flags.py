@@ -1,0 +1,103 @@
+"""Flags that several commands share. A group of them is a function from the flags to one value."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, BadParameter, Option
+
+from headrace.errors import HeadraceError
+from headrace.settings import MAX_DRAFTS, MAX_PARALLEL, KeyValueType, Precision, Settings, Split
+from headrace.sizes import parse_size
+
+CONVERSATION_CACHE = "2GiB"  # the prefix cache of the server and of a chat
+
+Command = Callable[..., None]
+ScorePath = Literal["prompt", "decode"]
+
+ModelName = Annotated[
+    str, Argument(metavar="MODEL", help="A GGUF file, any of its shards, a folder, or a Hugging Face REPO[:QUANT].")
+]
+AsJson = Annotated[bool, Option("--json", help="Print JSON.")]
+Last = Annotated[int | None, Option(min=1, metavar="N", help="Only the last N positions.")]
+PathName = Annotated[ScorePath, Option(help="Read the tokens all at once, or one by one as generation does.")]
+
+
+def with_flags(**groups: Callable[..., Any]) -> Callable[[Command], Command]:
+    """Replace each named parameter of a command by its group's flags. The command is given the group's value."""
+    members = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def with_groups(**arguments: Any) -> None:
+            values = {name: groups[name](**{f: arguments.pop(f) for f in flags}) for name, flags in members.items()}
+            command(**arguments, **values)
+
+        own = inspect.signature(command).parameters
+        flags = [flag for name, parameter in own.items() for flag in members.get(name, {name: parameter}).values()]
+        signature = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flags])
+        with_groups.__signature__ = signature  # type: ignore[attr-defined]
+        with_groups.__annotations__ = {flag.name: flag.annotation for flag in flags}
+        return with_groups
+
+    return decorate
+
+
+def _size(text: str | int) -> int:
+    try:
+        return text if isinstance(text, int) else parse_size(text)
+    except HeadraceError as error:
+        raise BadParameter(str(error)) from None
+
+
+def size_flag(help: str) -> Any:
+    return Option(parser=_size, metavar="SIZE", help=help)
+
+
+def _count_flag(help: str) -> Any:
+    return Option(metavar="N", help=help)
+
+
+def settings_flags(
+    device: Annotated[str, Option(metavar="auto|cpu|cuda:N", help="Where the model runs.")] = "auto",
+    vram: Annotated[int | None, size_flag("Cap on the card's memory. Default: what is free, less a reserve.")] = None,
+    context: Annotated[int | None, _count_flag("Most tokens in a prompt and its answer.")] = None,
+    chunk: Annotated[int | None, _count_flag("Most tokens in one prompt pass.")] = None,
+    precision: Annotated[Precision, Option(help="float32: no 16-bit or 8-bit rounding anywhere.")] = "auto",
+    expert_cache: Annotated[int | None, size_flag("Room for cached experts; 0 is allowed.")] = None,
+    ring: Annotated[int | None, size_flag("Room for experts on their way to the card.")] = None,
+    split_activations: Annotated[Split | None, Option(help="Which prompt projections keep 16-bit mantissas.")] = None,
+    kv: Annotated[KeyValueType | None, Option(help="How keys and values are stored.")] = None,
+    kv_resident: Annotated[
+        int | None, _count_flag("Keep N tokens' keys and values on the card, the rest in RAM.")
+    ] = None,
+    parallel: Annotated[int, _count_flag(f"Requests that run at once, up to {MAX_PARALLEL}.")] = Settings.parallel,
+    spec: Annotated[int, _count_flag(f"Most draft tokens a step, up to {MAX_DRAFTS}; 0 is off.")] = Settings.spec,
+    mtp: Annotated[Path | None, Option(metavar="FILE", help="The draft head. Default: found with the model.")] = None,
+    prefix_cache: Annotated[int | None, size_flag("RAM for the state of earlier prompts.")] = None,
+    ram: Annotated[int | None, size_flag("Cap on RAM. Default: what is available, less a reserve.")] = None,
+) -> Settings:
+    return Settings(**{name: value for name, value in locals().items() if value is not None})
+
+
+def sampling_flags(
+    temperature: Annotated[float | None, Option(metavar="T", help="0 takes the likeliest token.")] = None,
+    top_k: Annotated[int | None, Option(metavar="K", help="Keep the K likeliest tokens; 0 keeps all.")] = None,
+    top_p: Annotated[float | None, Option(metavar="P", help="Keep the likeliest tokens that add up to P.")] = None,
+    min_p: Annotated[float | None, Option(metavar="P", help="Drop tokens under P times the likeliest.")] = None,
+    presence_penalty: Annotated[float | None, Option(metavar="X", help="Subtract X from tokens already used.")] = None,
+    frequency_penalty: Annotated[float | None, Option(metavar="X", help="Subtract X for each use of a token.")] = None,
+    repetition_penalty: Annotated[float | None, Option(metavar="X", help="Divide used tokens' logits by X.")] = None,
+    seed: Annotated[int | None, Option(metavar="S", help="Make sampling repeatable.")] = None,
+) -> dict[str, Any]:
+    """The fields of Sampling that replace what the model's files recommend."""
+    return {name: value for name, value in locals().items() if value is not None}
+
+
+@dataclass(frozen=True)
+class Timing:
+    timing: Annotated[bool, Option("--timing", help="At the end, print where the time went.")] = False
+    trace: Annotated[Path | None, Option(metavar="FILE", help="At the end, write a timeline for Perfetto.")] = None

@@ -1,0 +1,162 @@
+"""`headrace run`."""
+
+import sys
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Option
+
+from headrace.chat.conversation import Conversation, Effort, Message
+from headrace.cli.flags import CONVERSATION_CACHE, ModelName, Timing, sampling_flags, settings_flags, with_flags
+from headrace.cli.inputs import read_text
+from headrace.errors import ContextOverflowError, HeadraceError
+from headrace.request import Generator, Request, Sampling
+from headrace.settings import DEFAULT_MODEL, Settings
+from headrace.sizes import parse_size
+
+if TYPE_CHECKING:
+    from headrace.api import Generation
+    from headrace.chat.template import ChatTemplate
+
+
+@with_flags(sampling=sampling_flags, settings=settings_flags, timing=Timing)
+def run(
+    model: ModelName = DEFAULT_MODEL,
+    prompt: Annotated[str | None, Option("--prompt", "-p", metavar="TEXT", help="The prompt.")] = None,
+    file: Annotated[Path | None, Option("--file", "-f", metavar="FILE", help="Read the prompt from a file.")] = None,
+    system: Annotated[str | None, Option(metavar="TEXT", help="A system message.")] = None,
+    effort: Annotated[Effort | None, Option(help="How long a reasoning model thinks first.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the text as it is, without the chat template.")] = False,
+    max_tokens: Annotated[int | None, Option(min=1, metavar="N", help="Stop after N tokens.")] = None,
+    *,
+    sampling: dict[str, Any],
+    settings: Settings,
+    timing: Timing,
+) -> None:
+    """Answer a prompt. Without one, read it from a pipe, or chat at a terminal.
+
+    Sampling that you leave out is what the model's files recommend.
+    """
+    Sampling(**sampling)
+    if raw and (system is not None or effort is not None):
+        raise HeadraceError("--system and --effort work through the chat template, which --raw skips")
+    text = _prompt_text(prompt, file, raw)
+
+    from headrace.api import Generation, encode_raw, open_model
+    from headrace.chat.template import ChatTemplate
+    from headrace.cli.loading import loaded
+    from headrace.engine.plan import context_of
+    from headrace.formats.tokenizer import default_sampling, load_tokenizer
+
+    checkpoint = open_model(model)
+    tokenizer, context = load_tokenizer(checkpoint), context_of(checkpoint, settings)
+    if not raw and tokenizer.chat_template is None:
+        raise HeadraceError(f"{checkpoint.path} has no chat template: add --raw")
+    chosen = replace(default_sampling(checkpoint), **sampling)
+    request = Request(prompt=(), max_tokens=max_tokens, sampling=chosen, stop_tokens=tokenizer.stop_ids)
+    opening = Conversation([] if system is None else [Message("system", system)], effort=effort)
+    if text is None:
+        settings = replace(settings, prefix_cache=settings.prefix_cache or parse_size(CONVERSATION_CACHE))
+    else:
+        asked = _followed_by(opening, Message("user", text))
+        ids = encode_raw(tokenizer, text) if raw else ChatTemplate(tokenizer).prompt(asked, context).ids
+        if len(ids) >= context:
+            raise ContextOverflowError(len(ids), context)
+        request = replace(request, prompt=ids)
+
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
+    with loaded(checkpoint, settings, timing) as engine:
+        print(engine.plan.summary(), file=sys.stderr)
+        if text is None:
+            _chat(engine, ChatTemplate(tokenizer), opening, request)
+        else:
+            _stream(Generation(engine, tokenizer, request), engine.context)
+
+
+def _prompt_text(prompt: str | None, file: Path | None, raw: bool) -> str | None:
+    """None for a chat."""
+    if prompt is not None and file is not None:
+        raise HeadraceError("give --prompt or --file, not both")
+    if prompt is None and file is None and sys.stdin is not None and sys.stdin.isatty():
+        if raw:
+            raise HeadraceError("--raw needs a prompt: give -p TEXT, -f FILE or a pipe")
+        return None
+    text = read_text(file or Path("-")) if prompt is None else prompt
+    if not (text if raw else text.strip()):
+        raise HeadraceError("the prompt is empty: give -p TEXT, -f FILE or a pipe")
+    return text
+
+
+def _followed_by(conversation: Conversation, message: Message) -> Conversation:
+    return replace(conversation, messages=[*conversation.messages, message])
+
+
+def _chat(generator: Generator, template: "ChatTemplate", opening: Conversation, request: Request) -> None:
+    from headrace.api import Generation
+    from headrace.chat.template import THINK_CLOSE, THINK_OPEN
+
+    with suppress(ImportError):
+        import readline  # noqa: F401 (gives input() line editing and history)
+
+    print("Ctrl-C stops an answer, /clear starts over, Ctrl-D leaves.", file=sys.stderr)
+    conversation = opening
+    while (line := _ask()) is not None:
+        if line.strip() == "/clear":
+            conversation = opening
+        elif line.strip():
+            asked = _followed_by(conversation, Message("user", line))
+            try:
+                prompt = template.prompt(asked, generator.context)
+                turn = replace(request, prompt=prompt.ids, checkpoints=prompt.checkpoints)
+                generation = Generation(generator, template.tokenizer, turn)
+            except ContextOverflowError as error:
+                print(f"{error}; or /clear", file=sys.stderr)
+                continue
+            try:
+                text = _stream(generation, generator.context)
+            except KeyboardInterrupt:
+                generation.close()
+                print("\nStopped. The model will not see this turn.", file=sys.stderr)
+                continue
+            reasoning = ""
+            if prompt.in_reasoning or text.startswith(THINK_OPEN):
+                reasoning, _, text = text.removeprefix(THINK_OPEN).partition(THINK_CLOSE)
+            reply = Message("assistant", text.lstrip("\n"), reasoning.strip())
+            template.remember(asked, prompt, reply, generation.tokens)
+            conversation = _followed_by(asked, reply)
+
+
+def _ask() -> str | None:
+    try:
+        return input("> ")
+    except EOFError:
+        print(file=sys.stderr)
+        return None
+
+
+def _stream(generation: "Generation", context: int) -> str:
+    text = ""
+    for piece in generation:
+        print(piece, end="", flush=True)
+        text += piece
+    if not text.endswith("\n"):
+        print(flush=True)
+    finish, read, written = generation.finish, len(generation.prompt), len(generation.tokens)
+    assert finish is not None
+    later = written - (finish.reason != "stop")  # the prompt pass gives the first token; a stop token is not listed
+    parts = [
+        _speed("prompt", read, read - finish.cached_tokens, finish.prompt_s)
+        + (f" ({finish.cached_tokens} cached)" if finish.cached_tokens else ""),
+        _speed("decode", written, later, finish.decode_s),
+        f"drafted {finish.drafted}, accepted {finish.accepted}",
+    ]
+    print("; ".join(parts), file=sys.stderr)
+    if finish.reason == "length" and read + written >= context:
+        print(f"The answer was cut at the end of the context, {context} tokens: raise --context", file=sys.stderr)
+    return text
+
+
+def _speed(phase: Literal["prompt", "decode"], tokens: int, timed: int, seconds: float) -> str:
+    return f"{phase} {tokens} tokens" + (f", {timed / seconds:.1f} tok/s" if timed > 0 and seconds > 0 else "")
