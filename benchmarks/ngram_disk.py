@@ -106,12 +106,13 @@ def measure(checkpoint: Checkpoint, count: int, rng: np.random.Generator) -> Non
     starts = table.hash.rows(tokens, []) * table.row_bytes
     pages = np.unique(np.concatenate([starts, starts + table.row_bytes - 1]) // mmap.PAGESIZE)
     print(f"{count:,} tokens: {len(starts):,} rows in {len(pages):,} pages")
-    for name, work in {
+    cases: dict[str, Callable[[], None]] = {
         "cold": reading(table, tokens),
         "cached": reading(table, tokens),
         "cached, in a new mapping": reading(NgramTable(checkpoint), tokens),
         **{f"the disk, {depth} deep": partial(read_directly, checkpoint.path, pages, depth) for depth in (32, 256)},
-    }.items():
+    }
+    for name, work in cases.items():
         elapsed = seconds(work)
         print(f"  {name:26} {1e3 * elapsed:9.1f} ms {len(pages) / elapsed:12,.0f} pages/s", flush=True)
     for rows in (1, 4):

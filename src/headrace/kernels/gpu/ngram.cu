@@ -10,8 +10,8 @@ struct Share {
 };
 
 template <int S, int N>
-__global__ void ngram_match(const float* streams, const float* inverse_rms, const float* projected, const float* key_norm,
-                            const float* query_norm, Share* shares, float epsilon) {
+__global__ void ngram_match(const float* streams, const float* inverse_rms, const float* projected,
+                            const float* key_norm, const float* query_norm, Share* shares, float epsilon) {
   i64 row = blockIdx.x / S;
   int stream = blockIdx.x % S;
   const float *key = projected + (row * (S + 1) + stream) * N, *value = projected + (row * (S + 1) + S) * N;
@@ -54,7 +54,8 @@ __global__ void ngram_add(float* streams, float* inverse_rms, const float* proje
     if (i >= N) break;
     float sum = 0.0f;
 #pragma unroll
-    for (int tap = 0; tap < TAPS; tap++) sum = fmaf(taps[(stream * N + i) * TAPS + tap], scales[tap] * inputs[tap][i], sum);
+    for (int tap = 0; tap < TAPS; tap++)
+      sum = fmaf(taps[(stream * N + i) * TAPS + tap], scales[tap] * inputs[tap][i], sum);
     results[n] = x[i] + (taken * inputs[TAPS - 1][i] + silu(sum * tap_norm[stream * N + i]));
     squares += results[n] * results[n];
   }

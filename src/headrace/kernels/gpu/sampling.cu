@@ -21,7 +21,7 @@ struct Summary {
 };
 
 DEVICE float forbidden() { return __uint_as_float(0xFF800000); }
-DEVICE u64 rank_of(float score, int token) { return score == forbidden() ? 0 : (u64)sortable(score) << 32 | ~(u32)token; }
+DEVICE u64 rank_of(float x, int token) { return x == forbidden() ? 0 : (u64)sortable(x) << 32 | ~(u32)token; }
 DEVICE int token_of(u64 rank) { return ~(u32)rank; }
 DEVICE float score_of(u64 rank) { return __uint_as_float(rank >> 63 ? rank >> 32 & 0x7FFFFFFF : ~(u32)(rank >> 32)); }
 
@@ -98,14 +98,15 @@ __global__ void score_tokens(const float* logits, const int* slots, const int* p
   if (lane == 0) summaries[row * SEGMENTS + segment] = summary;
 }
 
-// Calls visit(score, rank) for each token whose rank is `lowest` (above 0) or more. Which thread does so, and in what
-// order, depends on the token alone.
+// Calls visit(score, rank) for each token whose rank is `lowest` (above 0) or more, in the segments whose draw
+// is above `beaten`. Which thread does so, and in what order, depends on the token alone.
 template <int SEGMENTS, class F>
-DEVICE void for_tokens(const float* scores, const Summary* summaries, u64 lowest, F visit) {
+DEVICE void for_tokens(const float* scores, const Summary* summaries, u64 lowest, u64 beaten, F visit) {
   int lane = threadIdx.x % 32;
   for (int base = threadIdx.x / 32; base < SEGMENTS; base += THREADS) {
     int mine = base + THREADS / 32 * lane;
-    for (u32 left = __ballot_sync(ALL_LANES, mine < SEGMENTS && summaries[mine].best >= lowest); left; left &= left - 1) {
+    bool matters = mine < SEGMENTS && summaries[mine].best >= lowest && summaries[mine].drawn > beaten;
+    for (u32 left = __ballot_sync(ALL_LANES, matters); left; left &= left - 1) {
       int first = (base + THREADS / 32 * (__ffs(left) - 1)) * SEGMENT + lane;
       float x[PER_LANE];
 #pragma unroll
@@ -115,6 +116,29 @@ DEVICE void for_tokens(const float* scores, const Summary* summaries, u64 lowest
         if (u64 rank = rank_of(x[i], first + 32 * i); rank >= lowest) visit(x[i], rank);
     }
   }
+}
+
+template <int SEGMENTS>
+DEVICE float mass_from(u64 lowest, float top, const float* scores, const Summary* summaries) {
+  float mass = 0.0f;
+  for_tokens<SEGMENTS>(scores, summaries, lowest, 0, [&](float score, u64) { mass += __expf(score - top); });
+  return block_sum(mass);
+}
+
+// The draw among the tokens of rank `lowest` or more. A segment's own draw stands if its token is one of those, and
+// otherwise bounds what the segment can offer.
+template <int SEGMENTS>
+DEVICE int draw_from(u64 lowest, Noise noise, const float* scores, const Summary* summaries) {
+  u64 drawn = 0;
+  for (int i = threadIdx.x; i < SEGMENTS; i += THREADS) {
+    int token = token_of(summaries[i].drawn);
+    if (summaries[i].best >= lowest && rank_of(scores[token], token) >= lowest) drawn = max(drawn, summaries[i].drawn);
+  }
+  drawn = block_max(drawn);
+  for_tokens<SEGMENTS>(scores, summaries, lowest, drawn, [&](float score, u64 rank) {
+    drawn = max(drawn, noisy_rank(noise, score, token_of(rank)));
+  });
+  return token_of(block_max(drawn));
 }
 
 // A bound that exactly k of the ranks in [low, high] reach, or `low` if there are too few. They are the tokens' ranks,
@@ -132,7 +156,7 @@ DEVICE u64 bound_of_best(int k, u64 low, u64 high, const float* scores, const Su
       if (rank >= low && rank <= high) atomicAdd(&bins[(rank - low) >> shift], 1);
     };
     if (scores)
-      for_tokens<SEGMENTS>(scores, summaries, low, tally);
+      for_tokens<SEGMENTS>(scores, summaries, low, 0, tally);
     else
       for (int i = threadIdx.x; i < SEGMENTS; i += THREADS) tally(0.0f, summaries[i].best);
     __syncthreads();
@@ -152,7 +176,7 @@ DEVICE u64 bound_of_best(int k, u64 low, u64 high, const float* scores, const Su
 }
 
 template <int V>
-__global__ void __launch_bounds__(THREADS)
+__global__ void __launch_bounds__(THREADS, 1)
 choose_token(const int* slots, const int* positions, const Settings* all_settings, const float* scores,
              const Summary* summaries, int* out) {
   constexpr int SEGMENTS = (V + SEGMENT - 1) / SEGMENT;
@@ -168,40 +192,28 @@ choose_token(const int* slots, const int* positions, const Settings* all_setting
     return;
   }
 
-  // The mass of the tokens whose rank is `lowest` or more, and the draw among those that min-p keeps too.
   Noise noise = noise_at(settings, positions[row]);
-  float top = score_of(best), least = top + settings.log_min_p, mass = 0.0f;
-  u64 drawn = 0;
-  auto weigh = [&](u64 lowest) {
-    mass = 0.0f, drawn = 0;
-    for_tokens<SEGMENTS>(scores, summaries, lowest, [&](float score, u64 rank) {
-      mass += __expf(score - top);
-      if (score >= least) drawn = max(drawn, noisy_rank(noise, score, token_of(rank)));
-    });
-    mass = block_sum(mass), drawn = block_max(drawn);
-  };
+  float top = score_of(best), mass = 0.0f;
+  u64 lowest = 1;
   if (settings.top_k) {
     // At least k tokens reach the bound of the best k segments, and seldom many more.
-    u64 low = bound_of_best<SEGMENTS>(settings.top_k, 1, best, nullptr, summaries);
-    weigh(bound_of_best<SEGMENTS>(settings.top_k, low, best, scores, summaries));
+    lowest = bound_of_best<SEGMENTS>(settings.top_k, lowest, best, nullptr, summaries);
+    lowest = bound_of_best<SEGMENTS>(settings.top_k, lowest, best, scores, summaries);
+    mass = mass_from<SEGMENTS>(lowest, top, scores, summaries);
   } else {
-    for (int i = threadIdx.x; i < SEGMENTS; i += THREADS) {
-      Summary summary = summaries[i];
-      drawn = max(drawn, summary.drawn);
-      if (summary.best) mass += summary.mass * __expf(score_of(summary.best) - top);
-    }
-    mass = block_sum(mass), drawn = block_max(drawn);
+    for (int i = threadIdx.x; i < SEGMENTS; i += THREADS)
+      if (summaries[i].best) mass += summaries[i].mass * __expf(score_of(summaries[i].best) - top);
+    mass = block_sum(mass);
   }
+  lowest = max(lowest, rank_of(top + settings.log_min_p, V));
 
   // If top-p drops the drawn token, it drops all below it too, and the draw among those above is the next to try.
-  float limit = settings.top_p * mass;
-  int token = token_of(drawn);
-  if (scores[token] < least) weigh(rank_of(least, V)), token = token_of(drawn);
-  while (settings.top_p < 1.0f && token != token_of(best)) {
-    weigh(rank_of(scores[token], token) + 1);
-    if (mass < limit) break;
-    token = token_of(drawn);
-  }
+  int token;
+  do {
+    token = draw_from<SEGMENTS>(lowest, noise, scores, summaries);
+    lowest = rank_of(scores[token], token) + 1;
+  } while (settings.top_p < 1.0f && lowest <= best &&
+           mass_from<SEGMENTS>(lowest, top, scores, summaries) >= settings.top_p * mass);
   if (threadIdx.x == 0) out[row] = token;
 }
 
@@ -211,7 +223,8 @@ __global__ void accept_rows(const int* slots, const int* inputs, const int* samp
   int row = threadIdx.x;
   wait_for_inputs();
   bool first = row == 0 || row >= rows || slots[row] != slots[row - 1];
-  u32 firsts = __ballot_sync(ALL_LANES, first), wrong = __ballot_sync(ALL_LANES, !first && inputs[row] != sampled[row - 1]);
+  u32 firsts = __ballot_sync(ALL_LANES, first);
+  u32 wrong = __ballot_sync(ALL_LANES, !first && inputs[row] != sampled[row - 1]);
   if (row >= rows) return;
   // Shifted so that the nearest row is the highest bit: is a run's start nearer than a wrong draft?
   bool accepted = firsts << (31 - row) > wrong << (31 - row);
