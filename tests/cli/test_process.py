@@ -1,0 +1,89 @@
+"""What only a process of its own can show: imports, pipes, signals and terminals."""
+
+import json
+import os
+import pty
+import re
+import signal
+import subprocess
+import sys
+import urllib.request
+from contextlib import contextmanager
+
+import pytest
+
+from tests.tiny import write_flash
+
+ENDLESS = ("--raw", "--temperature", 0)
+
+
+@pytest.fixture(scope="module")
+def talker(tmp_path_factory):
+    """A model with no stop tokens, and a context that it takes minutes to fill."""
+    tokens = {"tokenizer.ggml.eos_token_id": None, "tokenizer.ggml.token_type": None}
+    path = tmp_path_factory.mktemp("talker") / "talker.gguf"
+    return write_flash(path, layers=2, attention_interval=2, context=65536, metadata=tokens)
+
+
+@contextmanager
+def started(*arguments, stdin=subprocess.PIPE):
+    command = [sys.executable, "-m", "headrace", *map(str, arguments)]
+    restore = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}  # background jobs ignore it
+    with subprocess.Popen(command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **restore) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def line_with(process, pattern):
+    for line in process.stderr:
+        if match := re.search(pattern, line.decode()):
+            return match
+    raise AssertionError(f"the process ended without printing {pattern}")
+
+
+def test_help_imports_nothing_slow():
+    command = [sys.executable, "-X", "importtime", "-m", "headrace", "run", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "typer" in imported and "--vram SIZE" in result.stdout
+    assert not imported & {"torch", "numpy", "rich", "pydantic", "huggingface_hub", "ssl"}
+
+
+@pytest.mark.parametrize("cause", [signal.SIGINT, signal.SIGPIPE], ids=["ctrl-c", "closed pipe"])
+def test_a_piped_prompt_streams_until_it_is_stopped(talker, cause):
+    with started("run", talker, *ENDLESS) as process:
+        process.stdin.write(b"hello\n")
+        process.stdin.close()
+        assert process.stdout.read(1)
+        process.send_signal(cause) if cause == signal.SIGINT else process.stdout.close()
+        assert process.wait(60) == 128 + cause
+        assert not re.search(b"Traceback|Exception", process.stderr.read())
+
+
+def test_a_chat_at_a_terminal_keeps_its_history(model):
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, b"first question\n" + b"x" * 300 + b"\nsecond\n/clear\nfirst question\n\x04")
+    with started("run", model, "--max-tokens", 4, "--temperature", 0, stdin=terminal) as process:
+        errors = process.communicate(timeout=120)[1].decode()
+    os.close(keyboard)
+    os.close(terminal)
+    assert process.returncode == 0 and "or /clear" in errors
+    first, second, again = re.findall(r"prompt (\d+) tokens[^(;]*(?:\((\d+) cached)?", errors)
+    assert int(second[0]) > int(second[1]) >= int(first[0]) == int(again[0])
+
+
+def test_serve_answers_and_connect_finds_it(headrace, model, tmp_path):
+    with started("serve", model, "--port", 0, "--temperature", 0, "--timing") as process:
+        url, port = line_with(process, r"serving tiny at (http://127.0.0.1:(\d+))").groups()
+        body = json.dumps({"prompt": "hello", "max_tokens": 6}).encode()
+        request = urllib.request.Request(f"{url}/v1/completions", body, {"content-type": "application/json"})
+        with urllib.request.urlopen(request, timeout=60) as response:
+            text = json.load(response)["choices"][0]["text"]
+        expected = headrace("run", model, "-p", "hello", "--raw", "--temperature", 0, "--max-tokens", 6).stdout_bytes
+        assert text.removesuffix("\n") + "\n" == expected.decode()
+        assert "CLAUDE_CODE_MAX_CONTEXT_TOKENS=256" in headrace("connect", "claude-code", "--port", port).stdout
+        process.terminate()
+        assert line_with(process, "5 prompt tokens in")
+        assert process.wait(60) == 0
