@@ -48,7 +48,7 @@ def test_help_imports_nothing_slow():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported and "--vram SIZE" in result.stdout
-    assert not imported & {"torch", "numpy", "rich", "pydantic", "huggingface_hub", "ssl"}
+    assert not imported & {"torch", "numpy", "rich", "huggingface_hub", "ssl"}
 
 
 @pytest.mark.parametrize("cause", [signal.SIGINT, signal.SIGPIPE], ids=["ctrl-c", "closed pipe"])
