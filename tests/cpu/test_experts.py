@@ -6,7 +6,6 @@ import torch
 
 from headrace.formats.blocks import BLOCK_TYPES
 from headrace.kernels.cpu.experts import NativeExperts
-from headrace.kernels.cpu.library import Workspace
 from headrace.kernels.operands import BlobLayout, Routing
 from headrace.kernels.reference.dense import Dense
 from headrace.kernels.reference.experts import Experts
@@ -98,9 +97,9 @@ def test_the_plain_function_runs_on_several_threads_at_once(library, scratch):
     expected, groups = layer.run(native, x), layer.groups(native, x)
 
     def repeat(_):
-        out, workspace = torch.empty_like(expected), Workspace()
-        memory = workspace(native.workspace_bytes(layer.layout))
-        call = native.call(x, groups, layer.layout, layer.table, range(EXPERTS), out, memory)
+        out = torch.empty_like(expected)
+        workspace = torch.empty(native.workspace_bytes(layer.layout), dtype=torch.uint8)
+        call = native.argument(x, groups, layer.layout, layer.table, range(EXPERTS), out, workspace)
         for _ in range(30):
             out.zero_()
             function(ctypes.byref(call))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from headrace.formats.blocks import BLOCK_TYPES, F16, F32
-from headrace.kernels.cpu.library import Library, Workspace, address, strided
+from headrace.kernels.cpu.library import Library, Native, address, strided
 from headrace.kernels.memory import Stack
 from headrace.kernels.operands import Rows
 from headrace.kernels.reference.attention import Attention, Heads
@@ -15,10 +15,9 @@ from headrace.kernels.reference.attention import Attention, Heads
 CACHE_TYPES = {torch.float32: F32.id, torch.float16: F16.id, torch.int8: BLOCK_TYPES["Q8_0"].id}
 
 
-class NativeAttention(Attention):
+class NativeAttention(Native, Attention):
     def __init__(self, library: Library, threads: int, scratch: Stack) -> None:
-        self._library, self._threads, self._scratch = library, threads, scratch
-        self._workspace = Workspace()
+        super().__init__(library, threads, scratch)
         self._records: WeakKeyDictionary[Heads, ctypes.Structure] = WeakKeyDictionary()
 
     def store(self, heads: Heads, rows: Rows, keys_values: Tensor, raw_keys: Tensor | None) -> None:
@@ -30,16 +29,16 @@ class NativeAttention(Attention):
         out = self._scratch.empty(count, heads.count * heads.layout.width)
         (queries, stride), (index_queries, index_stride) = strided(projected), strided(indexed)
         raw_keys = index_queries + 4 * indexer.heads * indexer.width if indexer else 0
-        blocks = self._workspace(4 * count * indexer.budget) if indexer else 0
+        blocks = self._scratch.empty(count, indexer.budget, dtype=torch.int32) if indexer else None
         stored = queries + 4 * heads.query_columns, stride, raw_keys, index_stride
-        self._run(heads, rows, *stored, queries, index_queries, blocks, out.data_ptr())
+        self._run(heads, rows, *stored, queries, index_queries, address(blocks, torch.int32), out.data_ptr())
         return out
 
     def _run(self, heads: Heads, rows: Rows, *arguments: int) -> None:
         if (record := self._records.get(heads)) is None:
             record = self._records[heads] = self._describe(heads)
         table, index_table = heads.pages.table, heads.indexer.pages.table if heads.indexer else None
-        self._library.functions.attention(
+        self._c.attention(
             *(self._threads, ctypes.byref(record)),
             *(address(table, torch.int64), address(index_table, torch.int64), table.shape[1]),
             *(address(rows.slots, torch.int32), address(rows.positions, torch.int32), len(rows), rows.span is not None),

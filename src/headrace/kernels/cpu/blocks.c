@@ -231,26 +231,36 @@ INLINE Unit decode_IQ3_S(const uint8_t *p, int first) {
                       odd_scale(half_at(p), scale));
 }
 
-INLINE void unpack(Unit decode(const uint8_t *, int), int values, int size, const uint8_t *p, int64_t columns,
-                   Unit *out) {
-    int step = most(values, UNIT), nbytes = step / values * size;
-    for (; columns >= step; columns -= step, p += nbytes) {
-        EACH(line, divide_up(nbytes, 64)) __builtin_prefetch(p + PREFETCH_BYTES + 64 * line);
-        EACH(i, step / UNIT) *out++ = decode(p, values == 256 ? i * LANES : UNIT / values - 1);
-    }
-    if (values < UNIT && columns) *out = decode(p, columns / values - 1);
-}
+#define IS_WIDE(type) (type == Q6_K || type == Q8_0 || #type[0] == 'I')
 
-#define UNPACKER(name, values, size)                                            \
-    static void unpack_##name(const uint8_t *row, int64_t columns, Unit *out) { \
-        unpack(decode_##name, values, size, row, columns, out);                 \
+// Runs `action` for each unit `u` of a row.
+#define EACH_UNIT(name, values, size, p, columns, action)                                     \
+    int step = most(values, UNIT), nbytes = step / values * size;                             \
+    for (; columns >= step; columns -= step, p += nbytes) {                                   \
+        EACH(line, divide_up(nbytes, 64)) __builtin_prefetch(p + PREFETCH_BYTES + 64 * line); \
+        EACH(i, step / UNIT) {                                                                \
+            Unit u = decode_##name(p, values == 256 ? i * LANES : UNIT / values - 1);         \
+            action;                                                                           \
+        }                                                                                     \
+    }                                                                                         \
+    if (values < UNIT && columns) {                                                           \
+        Unit u = decode_##name(p, columns / values - 1);                                      \
+        action;                                                                               \
     }
-QUANTIZED_TYPES(UNPACKER)
 
-#define IS_WIDE(name) (name == Q6_K || name == Q8_0 || #name[0] == 'I')
-#define ENTRY(name, values, size) [name] = {values, size, IS_WIDE(name), unpack_##name},
-const BlockType BLOCK_TYPES[] = {
-    [F32] = {1, 4, 0, 0}, [F16] = {1, 2, 0, 0}, [BF16] = {1, 2, 0, 0}, QUANTIZED_TYPES(ENTRY)};
+#define FUNCTIONS(name, values, size)                                                               \
+    static void unpack_##name(const uint8_t *row, int64_t columns, Unit *out) {                     \
+        EACH_UNIT(name, values, size, row, columns, *out++ = u)                                     \
+    }                                                                                               \
+    static floats dot_##name(const uint8_t *row, int64_t columns, const Unit *x) {                  \
+        floats sum = {0};                                                                           \
+        EACH_UNIT(name, values, size, row, columns, sum = add_product(sum, &u, x++, IS_WIDE(name))) \
+        return sum;                                                                                 \
+    }
+QUANTIZED_TYPES(FUNCTIONS)
+
+#define ENTRY(name, values, size) [name] = {values, size, IS_WIDE(name), unpack_##name, dot_##name},
+const BlockType BLOCK_TYPES[] = {[F32] = {1, 4}, [F16] = {1, 2}, [BF16] = {1, 2}, QUANTIZED_TYPES(ENTRY)};
 
 void expand_row(int type, const uint8_t *row, int64_t columns, float *out) {
     if (!BLOCK_TYPES[type].unpack) {

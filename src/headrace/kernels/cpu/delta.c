@@ -1,8 +1,6 @@
 // Gated DeltaNet between its projections, row by row, as reference/delta.py defines it.
-#include <math.h>
-
+#include "functions.h"
 #include "pool.h"
-#include "simd.h"
 
 #define UNIT_EPSILON 1e-6f
 

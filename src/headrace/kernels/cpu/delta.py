@@ -6,22 +6,22 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
-from headrace.kernels.cpu.library import Library, address
+from headrace.kernels.cpu.library import Library, Native, address
 from headrace.kernels.memory import Stack
 from headrace.kernels.operands import Rows
 from headrace.kernels.reference.delta import Commit, Delta, Recurrence
 
 
-class NativeDelta(Delta):
+class NativeDelta(Native, Delta):
     def __init__(self, library: Library, threads: int, scratch: Stack) -> None:
-        self._library, self._threads, self._scratch = library, threads, scratch
+        super().__init__(library, threads, scratch)
         self._records: WeakKeyDictionary[Recurrence, ctypes.Structure] = WeakKeyDictionary()
 
     def recur(self, projected: Tensor, rates: Tensor, layer: Recurrence, rows: Rows) -> tuple[Tensor, Commit | None]:
         if (record := self._records.get(layer)) is None:
             record = self._records[layer] = self._describe(layer)
-        c, count, is_decode = self._library.functions, len(rows), rows.span is None
-        projected, rates = projected.contiguous(), rates.contiguous()
+        c, count, is_decode = self._c, len(rows), rows.span is None
+        projected, rates = self._contiguous(projected), self._contiguous(rates)
         mixed = self._scratch.empty(count, layer.channels)
         out = self._scratch.empty(count, layer.heads * layer.head_width)
         common = self._threads, ctypes.byref(record), address(rows.slots, torch.int32)

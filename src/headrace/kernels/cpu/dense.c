@@ -49,9 +49,12 @@ EXPORT void gate(int64_t threads, const float *both, int64_t count, int64_t colu
     parallel(threads, gate_task, &(Rows){both, count, columns, out}, divide_up(count, TASK_ROWS));
 }
 
-// Rows `ids` of the weights as float32, or the first `count` without ids.
-EXPORT void expand(const uint8_t *weights, int64_t type, int64_t columns, const int32_t *ids, int64_t count,
-                   float *out) {
-    for (int64_t t = 0; t < count; t++)
-        expand_row(type, weights + (ids ? ids[t] : t) * row_bytes(type, columns), columns, out + t * columns);
+// Rows `ids` of the weights as float32, or the first `count` without ids. An id of no row gives NaN.
+EXPORT void expand(const uint8_t *weights, int64_t type, int64_t rows, int64_t columns, const int32_t *ids,
+                   int64_t count, float *out) {
+    for (int64_t t = 0; t < count; t++, out += columns) {
+        int64_t row = ids ? ids[t] : t;
+        if (row < 0 || row >= rows) memset(out, 0xFF, columns * sizeof *out);
+        else expand_row(type, weights + row * row_bytes(type, columns), columns, out);
+    }
 }

@@ -1,6 +1,4 @@
 // Routing, and the routed experts' products through a table of addresses.
-#include <math.h>
-
 #include "products.h"
 
 #define BATCH_PAIRS 512  // go through the workspace together

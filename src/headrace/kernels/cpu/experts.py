@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from headrace.formats.blocks import F16, F32
-from headrace.kernels.cpu.library import Library, Workspace, address, strided
+from headrace.kernels.cpu.library import Library, Native, address, strided
 from headrace.kernels.memory import Stack
 from headrace.kernels.operands import BlobLayout, Groups, Routing
 from headrace.kernels.reference.dense import Dense
@@ -15,11 +15,10 @@ from headrace.kernels.reference.experts import Experts
 INPUT_TYPES = {torch.float32: F32.id, torch.float16: F16.id}
 
 
-class NativeExperts(Experts):
+class NativeExperts(Native, Experts):
     def __init__(self, library: Library, threads: int, scratch: Stack, dense: Dense) -> None:
-        super().__init__(dense)
-        self._c, self._threads, self._scratch = library.functions, threads, scratch
-        self._workspace, self._call = Workspace(), library.structure("ExpertCall")
+        Native.__init__(self, library, threads, scratch)
+        Experts.__init__(self, dense)
 
     def route(self, logits: Tensor, out: Routing) -> None:
         count, experts = logits.shape
@@ -37,24 +36,26 @@ class NativeExperts(Experts):
         return Groups(pairs, starts)
 
     def multiply(self, x: Tensor, groups: Groups, layout: BlobLayout, table: Tensor, span: range, out: Tensor) -> None:
-        x, workspace = x.contiguous(), self._workspace(self.workspace_bytes(layout))
-        self._c.multiply_experts(ctypes.byref(self.call(x, groups, layout, table, span, out, workspace)))
+        with self._scratch.scope():
+            x, workspace = self._contiguous(x, x.dtype), self._workspace(self.workspace_bytes(layout))
+            self._c.multiply_experts(ctypes.byref(self.argument(x, groups, layout, table, span, out, workspace)))
 
     @property
     def function(self) -> int:
         """The address of `void multiply_experts(const ExpertCall *)`, for a caller outside Python."""
-        return ctypes.cast(self._c.multiply_experts, ctypes.c_void_p).value or 0
+        return ctypes.cast(self._library.cdll.multiply_experts, ctypes.c_void_p).value or 0
 
     def workspace_bytes(self, layout: BlobLayout) -> int:
-        return self._c.expert_workspace(layout.width, layout.hidden)
+        return self._library.cdll.expert_workspace(layout.width, layout.hidden)
 
-    def call(
-        self, x: Tensor, groups: Groups, layout: BlobLayout, table: Tensor, span: range, out: Tensor, workspace: int
+    def argument(
+        self, x: Tensor, groups: Groups, layout: BlobLayout, table: Tensor, span: range, out: Tensor, workspace: Tensor
     ) -> ctypes.Structure:
         """The argument that makes `function` do this `multiply`. It holds only addresses, so it can be reused."""
-        assert span.step == 1 and workspace % 64 == 0
-        return self._call(
+        assert span.step == 1 and workspace.data_ptr() % 64 == 0 and workspace.nbytes >= self.workspace_bytes(layout)
+        return self._library.structure("ExpertCall")(
             *(self._threads, layout.width, layout.hidden, layout.gate.id, layout.up.id, layout.down.id),
             *(address(table, torch.int64), address(groups.pairs, torch.int32), address(groups.starts, torch.int32)),
-            *(span.start, span.stop, out.shape[1], address(x, x.dtype), INPUT_TYPES[x.dtype], address(out), workspace),
+            *(span.start, span.stop, out.shape[1], address(x, x.dtype), INPUT_TYPES[x.dtype], address(out)),
+            workspace.data_ptr(),
         )

@@ -2,16 +2,19 @@
 
 import ctypes
 import logging
+import operator
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property, partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from headrace.kernels.cpu.build import SOURCES, BuildError, InstructionSet, built, instruction_sets
+from headrace.kernels.memory import Stack
 
 _SCALARS = {"void": None, "int64_t": ctypes.c_int64, "float": ctypes.c_float}
 
@@ -19,18 +22,25 @@ _SCALARS = {"void": None, "int64_t": ctypes.c_int64, "float": ctypes.c_float}
 @dataclass(frozen=True)
 class Library:
     instructions: InstructionSet
-    functions: ctypes.CDLL
+    cdll: ctypes.CDLL
+    call: Callable[..., object] = operator.call  # as in Ops
 
     @classmethod
     def load(cls, instructions: InstructionSet, extra_flags: Sequence[str] = ()) -> "Library":
         """The functions take their signatures from the source, so the two cannot drift apart."""
         with built(instructions, extra_flags) as path:
-            functions = ctypes.CDLL(str(path))
-        for result, name, parameters in re.findall(r"^EXPORT (\w+) (\w+)\(([^)]*)\)", _source(), re.MULTILINE):
-            function = getattr(functions, name)
+            cdll = ctypes.CDLL(str(path))
+        for result, name, parameters in _exports():
+            function = getattr(cdll, name)
             function.restype = _SCALARS[result]
             function.argtypes = [_c_type(text, text) for text in parameters.split(",")]
-        return cls(instructions, functions)
+        return cls(instructions, cdll)
+
+    @cached_property
+    def functions(self) -> SimpleNamespace:
+        """The kernels, each run through `call`."""
+        kernels = [name for result, name, _ in _exports() if result == "void"]
+        return SimpleNamespace(**{name: partial(self.call, getattr(self.cdll, name)) for name in kernels})
 
     @staticmethod
     @cache
@@ -47,7 +57,11 @@ class Library:
 
 @cache
 def _source() -> str:
-    return re.sub("//.*", "", "".join(path.read_text() for path in SOURCES.glob("*.c")))
+    return re.sub("//.*", "", "".join(path.read_text() for path in SOURCES.glob("*.[ch]")))
+
+
+def _exports() -> list[tuple[str, str, str]]:
+    return re.findall(r"^EXPORT (\w+) (\w+)\(([^)]*)\)", _source(), re.MULTILINE)
 
 
 def _c_type(declaration: str, declarator: str) -> Any:
@@ -69,17 +83,21 @@ def best_library() -> Library | None:
     return None
 
 
-class Workspace:
-    """Bytes that a kernel uses during one call. They grow to the most that was asked for."""
+class Native:
+    """What every group of kernels has. All their work goes through the library's `call`, so a tape can replay it."""
 
-    def __init__(self) -> None:
-        self._nbytes = -1
+    def __init__(self, library: Library, threads: int, scratch: Stack) -> None:
+        self._library, self._c, self._threads, self._scratch = library, library.functions, threads, scratch
 
-    def __call__(self, nbytes: int) -> int:
-        if nbytes > self._nbytes:
-            self._nbytes, self._memory = nbytes, torch.empty(nbytes + 64, dtype=torch.uint8)
-            self._address = -(-self._memory.data_ptr() // 64) * 64
-        return self._address
+    def _contiguous(self, x: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        if x.dtype is dtype and x.is_contiguous():
+            return x
+        copy = self._scratch.empty(*x.shape, dtype=dtype)
+        self._library.call(Tensor.copy_, copy, x)
+        return copy
+
+    def _workspace(self, nbytes: int) -> Tensor:
+        return self._scratch.empty(nbytes, dtype=torch.uint8)
 
 
 def address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:

@@ -1,4 +1,4 @@
-// Matrix products. One input or many, a panel of rows is unpacked into the first-level cache and multiplied there.
+// Matrix products. For several inputs, a panel of rows is unpacked into the first-level cache and multiplied there.
 #include "products.h"
 
 #define PANEL_BYTES (16 << 10)
@@ -25,11 +25,9 @@ INLINE void unit_tile(const Product *p, const Unit *panel, int64_t row, int64_t 
     floats sums[UNIT_INPUTS][4] = {0};
     for (int64_t u = 0; u < units; u++)
         EACH(r, 4)
-            EACH(t, inputs) {
-                const Unit *w = &panel[r * units + u], *x = &p->quantized[(input + t) * units + u];
-                floats sum = mul_add(w->offset, x->total, sums[t][r]);
-                sums[t][r] = mul_add(dot_codes(w->codes, x->codes, wide), w->scale * x->scale, sum);
-            }
+            EACH(t, inputs)
+                sums[t][r] =
+                    add_product(sums[t][r], &panel[r * units + u], &p->quantized[(input + t) * units + u], wide);
     EACH(t, inputs) put(p, input + t, row, sums[t]);
 }
 
@@ -98,6 +96,16 @@ static void multiply_panel(const Product *p, Range at) {
     }
 }
 
+static void multiply_one(const Product *p, int64_t start, int64_t end) {
+    int64_t stride = row_bytes(p->type, p->columns);
+    for (int64_t row = start; row < end; row += 4) {
+        floats sums[4];
+        EACH(r, 4)
+            sums[r] = BLOCK_TYPES[p->type].dot(p->weights + least(row + r, end - 1) * stride, p->columns, p->quantized);
+        put(p, 0, row, sums);
+    }
+}
+
 typedef struct {
     const Product *products;
     const int64_t *first_tasks;
@@ -117,6 +125,10 @@ static void multiply_task(const void *argument, int64_t index) {
     const Product p = job->products[which];  // a copy, which the compiler knows that no store changes
     int64_t rows = task_rows(job, &p), slabs = divide_up(p.rows, rows);
     int64_t start = index % slabs * rows, end = least(start + rows, p.rows), input = index / slabs * TASK_INPUTS;
+    if (p.count == 1 && p.quantized && is_quantized(p.type)) {
+        multiply_one(&p, start, end);
+        return;
+    }
     // With few inputs, memory is the limit, and short panels keep it busy.
     int64_t panel_rows = p.count < 4 ? 4 : 4 * most(1, PANEL_BYTES / quantized_bytes(4, p.columns));
     for (int64_t row = start; row < end; row += panel_rows)

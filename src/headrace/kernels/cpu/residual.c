@@ -1,11 +1,11 @@
 // The residual streams, [count, streams, width], as reference/residual.py defines their operations.
+#include "functions.h"
 #include "pool.h"
-#include "simd.h"
 
 #define TASK_ROWS 16
 
 typedef struct {
-    int64_t count, streams, width;
+    int64_t count, streams, width, keep;  // without `keep`, the streams count as zero
     float *values, *inverse_rms, epsilon;
     const float *y;  // [count, 1 or streams, width]
     int64_t y_streams;
@@ -29,7 +29,7 @@ static void add_task(const void *argument, int64_t index) {
                 floats total = mixture;
                 if (a.y) total += gate * load(a.y + (a.y_streams > 1 ? t * a.streams + s : t) * a.width + i, n);
                 total *= a.weights ? a.weights[t * a.weights_stride + s] : a.weight;
-                store(values + s * a.width + i, load(values + s * a.width + i, n) + total, n);
+                store(values + s * a.width + i, a.keep ? load(values + s * a.width + i, n) + total : total, n);
             }
         }
         for (int64_t s = 0; s < a.streams; s++)
@@ -37,12 +37,12 @@ static void add_task(const void *argument, int64_t index) {
     }
 }
 
-EXPORT void add_to_streams(int64_t threads, int64_t count, int64_t streams, int64_t width, float *values,
+EXPORT void add_to_streams(int64_t threads, int64_t count, int64_t streams, int64_t width, int64_t keep, float *values,
                            float *inverse_rms, float epsilon, const float *y, int64_t y_streams, const float *gate,
                            int64_t gate_stride, const float *weights, int64_t weights_stride, float weight,
                            const float *rows, const float *row_weights, int64_t choices) {
-    Addition a = {count, streams, width,       values,         inverse_rms, epsilon, y,           y_streams,
-                  gate,  weights, gate_stride, weights_stride, weight,      rows,    row_weights, choices};
+    Addition a = {count, streams, width,       keep,           values, inverse_rms, epsilon,     y,      y_streams,
+                  gate,  weights, gate_stride, weights_stride, weight, rows,        row_weights, choices};
     parallel(threads, add_task, &a, divide_up(count, TASK_ROWS));
 }
 

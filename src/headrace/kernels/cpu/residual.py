@@ -1,24 +1,21 @@
 """The residual streams and their hyper-connections in C."""
 
-import torch
 from torch import Tensor
 
-from headrace.kernels.cpu.library import Library, address, strided
+from headrace.kernels.cpu.library import Library, Native, address, strided
 from headrace.kernels.memory import Stack
-from headrace.kernels.operands import Activation, Mixture, Residual
+from headrace.kernels.operands import Activation, Mixture, Residual, Rows
 from headrace.kernels.reference.dense import Dense, Rounding, rounded
 from headrace.kernels.reference.residual import Mixer, Streams
 
 
-class NativeStreams(Streams):
+class NativeStreams(Native, Streams):
     def __init__(self, library: Library, threads: int, scratch: Stack, dense: Dense, rounding: Rounding) -> None:
-        super().__init__(dense, rounding)
-        self._c, self._threads, self._scratch = library.functions, threads, scratch
+        Native.__init__(self, library, threads, scratch)
+        Streams.__init__(self, dense, rounding)
 
     def assign(self, residual: Residual, values: Tensor, scale: float = 1.0) -> None:
-        values = values.clone(memory_format=torch.contiguous_format)  # they may be the streams themselves
-        residual.streams.zero_()
-        self.add(residual, values, scale)
+        self._add(residual, False, self._contiguous(values), scale, None, None)
 
     def add(
         self,
@@ -28,9 +25,20 @@ class NativeStreams(Streams):
         mixture: Mixture | None = None,
         gate: Tensor | None = None,
     ) -> None:
+        self._add(residual, True, y, weights, mixture, gate)
+
+    def _add(
+        self,
+        residual: Residual,
+        keep: bool,
+        y: Tensor | None,
+        weights: Tensor | float,
+        mixture: Mixture | None,
+        gate: Tensor | None,
+    ) -> None:
         count, streams, width = residual.streams.shape
         self._c.add_to_streams(
-            *(self._threads, count, streams, width),
+            *(self._threads, count, streams, width, keep),
             *(address(residual.streams), address(residual.inverse_rms), residual.epsilon),
             *(address(y), 0 if y is None else y.numel() // (count * width), *strided(gate)),
             *((*strided(weights), 0) if isinstance(weights, Tensor) else (0, 0, weights)),
@@ -57,3 +65,11 @@ class NativeStreams(Streams):
             gates = self.dense.exact(rounded(hidden, self.rounding), mixer.up)
             self._c.mean_of_streams(self._threads, count, streams, width, address(normed), address(gates), x.data_ptr())
         return Activation(x, x), weights
+
+    def remember(self, tail: Tensor, rows: Rows, values: Tensor) -> None:
+        self._library.call(super().remember, tail, rows, values)
+
+    def join_previous(self, first: Tensor, values: Tensor, tail: Tensor, rows: Rows) -> Tensor:
+        out = self._scratch.empty(values.numel() // first.shape[1], 2 * first.shape[1])
+        self._library.call(lambda: out.copy_(Streams.join_previous(self, first, values, tail, rows)))
+        return out
