@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from headrace.cli import build_app
+from headrace.cli.app import build_app
 from tests.tiny import write_flash
 
 

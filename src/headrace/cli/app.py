@@ -1,0 +1,61 @@
+"""The commands put together, and how each ends when something goes wrong."""
+
+import signal
+import sys
+from collections.abc import Callable
+from functools import wraps
+from typing import Annotated, Any
+
+import typer
+
+from headrace.cli import bench, compare, connect, doctor, leave, logits, plan, run, serve
+from headrace.errors import HeadraceError
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    )
+    app.callback()(_headrace)
+    commands = (run.run, serve.serve, connect.connect, plan.plan, doctor.doctor, bench.bench)
+    for command in (*commands, logits.logits, compare.compare):
+        app.command()(_without_tracebacks(command))
+    return app
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"headrace {version('headrace')}")
+        raise typer.Exit
+
+
+def _headrace(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Show the version.")] = False,
+) -> None:
+    """Run mixture-of-experts models far larger than the graphics card."""
+
+
+def _without_tracebacks(command: Callable[..., None]) -> Callable[..., None]:
+    @wraps(command)
+    def guarded(**arguments: Any) -> None:
+        try:
+            command(**arguments)
+            sys.stdout.flush()
+        except KeyboardInterrupt:
+            leave(signal.SIGINT)
+        except BrokenPipeError:
+            leave(signal.SIGPIPE)
+        except (HeadraceError, OSError) as error:
+            print(f"headrace: {error}", file=sys.stderr)
+            raise typer.Exit(1) from None
+        except MemoryError:
+            print("headrace: out of RAM. Close other programs, or choose a smaller model", file=sys.stderr)
+            raise typer.Exit(1) from None
+
+    return guarded
