@@ -20,8 +20,7 @@ CHUNK = 16
 TILE_BYTES = 512
 MIXING_BYTES = 2 * TILE_BYTES + 4 * CHUNK
 PREPARE_THREADS = 320
-BATCH = 3
-BLOCKS = 2
+BATCH = 4  # large enough that two of the scan's blocks do not fit on one processor, where they would slow each other
 SCAN_WARPS = 4
 GATE_THREADS = 256
 
@@ -54,7 +53,7 @@ class PromptDelta(Delta):
                 PREPARE, (layer.key_heads, chunks), threads,
                 projected, rates, layer.taps, layer.decay, layer.decay_bias, layer.tail[slot], keys, values,
                 count, rows.span.start,
-                **shape, TAPS=layer.taps.shape[1], LENGTH=layer.tail.shape[1], THREADS=threads, BLOCKS=BLOCKS,
+                **shape, TAPS=layer.taps.shape[1], LENGTH=layer.tail.shape[1], THREADS=threads,
             )  # fmt: skip
             warps = max(n for n in range(1, SCAN_WARPS + 1) if tiles % n == 0)
             stage_bytes = (3 * tiles + warps) * TILE_BYTES + MIXING_BYTES

@@ -22,7 +22,7 @@ struct __align__(16) Change {
 // A block of 4 * D threads takes one head through the run that starts at row blockIdx.y, if one does.
 // Four threads hold a row of the matrix.
 template <int KEY_HEADS, int HEADS, int D, int TAPS, int LENGTH, bool SILU>
-__global__ void __launch_bounds__(4 * D)
+__global__ void __launch_bounds__(4 * D, 1)
 delta_step(const float* projected, const float* rates, const int* slots, const int* positions, const float* taps,
            const float* decay, const float* decay_bias, const float* norm, float* tail, float4* matrices,
            Change<D>* changes, u16* out, int rows, float epsilon) {
@@ -120,7 +120,8 @@ delta_step(const float* projected, const float* rates, const int* slots, const i
 
 // A block of 4 * D threads takes 16 rows of one head's matrix, in every sequence that has an accepted draft.
 template <int HEADS, int D>
-__global__ void delta_commit(const int* accepted, const int* slots, const Change<D>* changes, float4* matrices, int rows) {
+__global__ void delta_commit(const int* accepted, const int* slots, const Change<D>* changes, float4* matrices,
+                             int rows) {
   int head = blockIdx.y, quad = blockIdx.x * 4 * D + threadIdx.x, lane = threadIdx.x % 32;
   wait_for_inputs();
   int slot = lane < rows ? slots[lane] : -1, taken = lane < rows ? accepted[lane] : 0;

@@ -6,7 +6,7 @@
 #include <delta.cuh>
 
 constexpr int CHUNK = 16;
-constexpr float LARGEST_VALUE = 4096.0f;  // leaves room in float16 for the matrices and errors, which are sums of values
+constexpr float LARGEST_VALUE = 4096.0f;  // leaves room in float16 for sums of values
 
 // 16 x 16 halves as an mma's right operand: each lane's b0 and b1 for columns 0 to 7, then for 8 to 15.
 struct Tile {
@@ -61,7 +61,8 @@ DEVICE void convolve(float (&out)[2][CHUNK], const float* inputs, const float* t
 #pragma unroll
   for (int i = 0; i < REACH + CHUNK; i++) {
     int row = blockIdx.y * CHUNK + i - REACH;
-    const float* from = i < REACH && row < 0 ? kept + (start + row + LENGTH) % LENGTH * C::GATES : inputs + (i64)row * C::ALL;
+    const float* from = inputs + (i64)row * C::ALL;
+    if (i < REACH && row < 0) from = kept + (start + row + LENGTH) % LENGTH * C::GATES;
     window[i] = row < rows ? *(const float2*)from : float2{};
   }
   float weights[2 * TAPS];
@@ -81,7 +82,8 @@ DEVICE void convolve(float (&out)[2][CHUNK], const float* inputs, const float* t
 
 // Column j of both matrices, by forward substitution in float32: unlike a series of powers, that stays exact when
 // keys repeat. The decays factor out of it, and are applied as running products, which cannot overflow or cancel.
-DEVICE void solve(Mixing& mixing, int j, const float (&products)[2][CHUNK][CHUNK], const float* betas, const float* decays) {
+DEVICE void solve(Mixing& mixing, int j, const float (&products)[2][CHUNK][CHUNK], const float* betas,
+                  const float* decays) {
   float column[CHUNK], since = 1.0f, until = 1.0f;
 #pragma unroll
   for (int i = 0; i < CHUNK; i++) {
@@ -98,10 +100,11 @@ DEVICE void solve(Mixing& mixing, int j, const float (&products)[2][CHUNK][CHUNK
 }
 
 // A block takes one chunk of one key head and its value heads, with at least CHUNK threads for each of those.
-template <int KEY_HEADS, int HEADS, int D, int TAPS, int LENGTH, int THREADS, int BLOCKS>
-__global__ void __launch_bounds__(THREADS, BLOCKS)
-delta_prepare(const float* projected, const float* rates, const float* taps, const float* decay, const float* decay_bias,
-              float* tail, KeyChunk<D>* key_chunks, ValueChunk<D / 16>* value_chunks, int rows, int start) {
+template <int KEY_HEADS, int HEADS, int D, int TAPS, int LENGTH, int THREADS>
+__global__ void __launch_bounds__(THREADS, 3)
+delta_prepare(const float* projected, const float* rates, const float* taps, const float* decay,
+              const float* decay_bias, float* tail, KeyChunk<D>* key_chunks, ValueChunk<D / 16>* value_chunks,
+              int rows, int start) {
   using C = Channels<KEY_HEADS, HEADS, D>;
   constexpr int GROUP = HEADS / KEY_HEADS, TILES = D / 16, STRIDE = D + 8, WARPS = THREADS / 32;
   __shared__ __align__(16) float units[2][CHUNK][STRIDE], products[2][CHUNK][CHUNK];  // of the queries, and of the keys
@@ -144,7 +147,8 @@ delta_prepare(const float* projected, const float* rates, const float* taps, con
       multiply(sums[0], sums[1], {a.x, a.z, a.y, a.w}, gather_tile(&units[1][0][k], STRIDE, 1));
     }
 #pragma unroll
-    for (int i = 0; i < 8; i++) products[part][lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2] = sums[i / 4][i % 4];
+    for (int i = 0; i < 8; i++)
+      products[part][lane / 4 + i / 2 % 2 * 8][i / 4 * 8 + lane % 4 * 2 + i % 2] = sums[i / 4][i % 4];
   }
   KeyChunk<D>& out = key_chunks[chunk * KEY_HEADS + key_head];
   for (int tile = WARPS - 1 - warp; tile < TILES; tile += WARPS) {
@@ -160,8 +164,8 @@ delta_prepare(const float* projected, const float* rates, const float* taps, con
 template <int THREADS, class T>
 DEVICE void fetch(T& to, const void* from) {
 #pragma unroll
-  for (int i = 0; i < sizeof(T) / 16; i += THREADS)
-    if (i + threadIdx.x < sizeof(T) / 16) copy_async((uint4*)&to + i + threadIdx.x, (const uint4*)from + i + threadIdx.x);
+  for (int first = 0; first < sizeof(T) / 16; first += THREADS)
+    if (int i = first + threadIdx.x; i < sizeof(T) / 16) copy_async((uint4*)&to + i, (const uint4*)from + i);
 }
 
 // A warp takes 16 rows of one head's matrix through all chunks, in its registers. The block's warps share only the
