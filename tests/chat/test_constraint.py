@@ -96,6 +96,8 @@ def test_tools_bind_a_free_reply_only_if_one_is_strict():
     fields = {"tools": [replace(TOOLS[1], strict=True)], "call_form": CallForm.JSON}
     assert accepts("Hello", **fields) and accepts("So:\n" + json_call("g", s="x"), **fields)
     assert not accepts("So:\n" + json_call("g", s=1), **fields)
+    listed, fields = '<function_call>[{"name": "g", "arguments": {"s": %s}}]', fields | {"call_form": CallForm.LIST}
+    assert accepts(listed % '"x"', **fields) and not accepts(listed % 1, **fields)
 
 
 @pytest.mark.parametrize(("call_form", "write"), [(CallForm.XML, xml_call), (CallForm.JSON, json_call)])

@@ -157,6 +157,12 @@ def test_json_calls_in_other_spellings(body):
     assert parse(f"<tool_call>{body}</tool_call>", JSON) == parse(f"<|tool_call|>{body}", LIST) == call("f", n=1)
 
 
+@pytest.mark.parametrize("opener", ["<tool_call>", "<function_call>"])
+def test_granite_may_spell_its_opener_out(opener):
+    assert run(opener + '[{"arguments": {"n": 1}, "name": "f"}]', LIST)[0] == call("f", n=1)
+    assert run(f"A {opener} tag", LIST)[0] == [Text(f"A {opener} tag")]
+
+
 @pytest.mark.parametrize(
     ("form", "text"),
     [

@@ -7,7 +7,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from headrace.chat.conversation import Conversation
 from headrace.chat.grammar import reply_grammar
 from headrace.chat.parser import ReplyForm
-from headrace.chat.template import THINK_CLOSE, THINK_OPEN
+from headrace.chat.template import THINK_CLOSE, THINK_OPEN, CallForm
 from headrace.errors import HeadraceError
 from headrace.formats.tokenizer import Tokenizer
 from headrace.request import Constraint
@@ -39,7 +39,7 @@ class Constraints:
             raise HeadraceError("this model's reasoning cannot be told from its answer: turn reasoning off")
         return _Grammar(
             matcher,
-            trigger=None if is_forced else opener,
+            trigger=None if is_forced or opener is None else _Trigger(self._tokenizer, opener, form.call_form),
             think_open=markers.get(THINK_OPEN) if form.reasons and think_close is not None else None,
             think_close=think_close,
             in_reasoning=form.in_reasoning,
@@ -74,6 +74,29 @@ class _Vocabulary:
         return self._tokenizer.encode(text.decode(errors="replace"), special=False)
 
 
+class _Trigger:
+    """Watches free text for the opening of a call."""
+
+    def __init__(self, tokenizer: Tokenizer, opener: int, form: CallForm) -> None:
+        self._tokenizer = tokenizer
+        self._opener = opener
+        self._spellings = form.spelled_openers
+        self._tail = ""
+
+    def opening(self, token: int) -> list[int]:
+        """If a call opens in this token: what has been written of it, as the grammar spells that."""
+        if token == self._opener:
+            return [token]
+        if self._spellings:
+            text = self._tail + self._tokenizer.decode([token])
+            self._tail = text[-32:]
+            for spelling in self._spellings:
+                if spelling in text:
+                    self._tail = ""
+                    return [self._opener, *self._tokenizer.encode(text.partition(spelling)[2], special=False)]
+        return []
+
+
 class _Grammar:
     """Reasoning is free, and so is the text before the trigger, if there is one."""
 
@@ -81,7 +104,7 @@ class _Grammar:
         self,
         matcher: LLMatcher,
         *,
-        trigger: int | None,
+        trigger: _Trigger | None,
         think_open: int | None,
         think_close: int | None,
         in_reasoning: bool,
@@ -109,10 +132,12 @@ class _Grammar:
         think_open, self._think_open = self._think_open, None
         if self._in_reasoning or token == think_open:
             self._in_reasoning = token != self._think_close
-        elif self._trigger in (None, token):
-            self._trigger = None
+        elif self._trigger is None:
             self._matcher.consume_token(token)
             _check(self._matcher)
+        elif (opening := self._trigger.opening(token)) and self._matcher.validate_tokens(opening) == len(opening):
+            self._trigger = None
+            self._matcher.consume_tokens(opening)
 
 
 def _check(matcher: LLMatcher) -> None:

@@ -42,7 +42,9 @@ class ReplyParser:
         self.stop_string: str | None = None
         self._form = form
         self._think_open, self._think_close = mark(THINK_OPEN, form.markers), mark(THINK_CLOSE, form.markers)
-        self._openers = [mark(form.call_form.opener, form.markers)] if form.tools else []
+        self._openers = (
+            [mark(form.call_form.opener, form.markers), *form.call_form.spelled_openers] if form.tools else []
+        )
         self._stops = [stop for stop in form.stop if stop]
         self._schemas = {tool.name: tool.parameters for tool in form.tools}
         self._scanner = Scanner()
@@ -77,10 +79,10 @@ class ReplyParser:
             yield from self._read_reasoning()
             self.in_reasoning, self._blank = False, ""
             yield from scanner.skip("\n")
-        while not self.done and (yield from scanner.until(self._openers, self._answer, forget=True)):
+        while not self.done and (tag := (yield from scanner.until(self._openers, self._answer, forget=True))):
             self._answer("", last=True)
             if not self.done:
-                yield from self._read_answer_calls()
+                yield from self._read_answer_calls(tag)
         self._answer("", last=True)
         append(self._out, Text(self._blank))
         self.done = True
@@ -110,7 +112,7 @@ class ReplyParser:
                 return all(delta.name in self._schemas for delta in self._held if isinstance(delta, CallStart))
         return False
 
-    def _read_answer_calls(self) -> Reading[None]:
+    def _read_answer_calls(self, tag: str) -> Reading[None]:
         scanner = self._scanner
         self._unread, self._has_called = scanner.position, False
         if (yield from self._read_calls()):
@@ -123,7 +125,7 @@ class ReplyParser:
             scanner.position = len(scanner.text)
         elif not self.done:
             scanner.position = self._unread
-            self._answer("" if self._has_called else self._openers[0])
+            self._answer("" if self._has_called else tag)
 
     def _is_at_end(self) -> bool:
         """Whether the reader gave up for want of text: at most a tag cut short is left."""

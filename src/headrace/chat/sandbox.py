@@ -5,6 +5,7 @@ child. The two sides exchange lines of JSON; this file is also the child's progr
 """
 
 import json
+import os
 import re
 import resource
 import signal
@@ -47,6 +48,7 @@ class Sandbox:
                     [sys.executable, "-P", __file__],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
+                    env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)},
                     start_new_session=True,
                 )
                 self._stop = weakref.finalize(self, _stop, self._child)

@@ -34,6 +34,11 @@ class CallForm(Enum):
     def opener(self) -> str:
         return LIST_OPEN if self is CallForm.LIST else CALL_OPEN
 
+    @property
+    def spelled_openers(self) -> tuple[str, ...]:
+        """Granite 3.1 is told to write its marker, but nearly always spells out one of these instead."""
+        return (CALL_OPEN, "<function_call>") if self is CallForm.LIST else ()
+
 
 @dataclass(frozen=True)
 class Prompt:
