@@ -19,6 +19,7 @@ CHAT, RESPONSES, MESSAGES, COMPLETIONS = "/v1/chat/completions", "/v1/responses"
 CHAT_ROUTES = [CHAT, RESPONSES, MESSAGES]
 ROUTES = [*CHAT_ROUTES, COMPLETIONS]
 PATIENCE_S = 60
+NO_MEMORY = object()  # as a first step: the engine has no memory for the job until the one before is cancelled
 
 
 def hello(route, text="hi", **fields):
@@ -71,7 +72,7 @@ def wait_for(condition):
     return result
 
 
-@dataclass
+@dataclass(eq=False)
 class ScriptedJob:
     request: Request
     cancelled: threading.Event = field(default_factory=threading.Event)
@@ -112,6 +113,10 @@ class Scripted:
         return job
 
     def _play(self, job, steps, deliver):
+        if steps[0] is NO_MEMORY:
+            steps = steps[1:]
+            self.jobs[self.jobs.index(job) - 1].cancelled.wait(PATIENCE_S)
+        deliver(Progress(0, 0))
         for step in steps:
             if isinstance(step, Exception):
                 return Finish(reason="error", error=step)

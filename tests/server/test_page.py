@@ -6,7 +6,6 @@ import threading
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from headrace.request import Progress
 from tests.server.harness import PATIENCE_S, serving
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
@@ -62,7 +61,7 @@ def say(page, text):
 
 def test_a_chat_streams_markdown_and_folds_the_reasoning(page, site, engine):
     cut = REPLY.index("    print")
-    engine.say(Progress(0, 0), "A mill, then.</think>", REPLY[:cut], gate := threading.Event(), REPLY[cut:])
+    engine.say("A mill, then.</think>", REPLY[:cut], gate := threading.Event(), REPLY[cut:])
     page.goto(site.url)
     say(page, "What is a headrace?")
     expect(page.locator(".answer pre")).to_contain_text("if head < 2")

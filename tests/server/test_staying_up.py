@@ -20,6 +20,7 @@ from tests.server.harness import (
     CHAT_ROUTES,
     COMPLETIONS,
     MESSAGES,
+    NO_MEMORY,
     PATIENCE_S,
     RESPONSES,
     ROUTES,
@@ -113,6 +114,15 @@ def test_a_short_question_pauses_long_work_which_then_goes_on(site, engine):
         assert (streamed_text(story), streamed_text(other)) == ("Once upon a time", "last")
     resumed = engine.jobs[2].request
     assert (engine.tokenizer.decode(resumed.prompt), resumed.max_tokens) == ("Tell:Once upon", 100 - len("Once upon"))
+
+
+def test_a_short_question_that_lacks_only_memory_pauses_long_work_too(site, engine, monkeypatch):
+    monkeypatch.setattr(engine, "parallel", 2)
+    for steps in (["Once upon", NEVER], [NO_MEMORY, "yes"], [" a time"]):
+        engine.say(*steps)
+    with site.watch(COMPLETIONS, hello(COMPLETIONS, max_tokens=100)) as story:
+        assert text_in(MESSAGES, site.ask(MESSAGES, hello(MESSAGES))) == "yes"
+        assert streamed_text(story) == "Once upon a time"
 
 
 def test_seeded_work_is_not_paused_but_a_short_question_is_next(site, engine):

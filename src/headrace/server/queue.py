@@ -34,7 +34,7 @@ class Run:
         self.queued_at = self.started_at = self._loop.time()
         self.first_token_at: float | None = None
         self.pausing_for: Run | None = None
-        self.was_paused = False
+        self.pauses = 0
         self._finished = finished
         self._taken = self._taken_first = 0
         self._taken_at = 0.0
@@ -54,7 +54,7 @@ class Run:
     def speeds(self) -> dict[str, float]:
         """Tokens a second so far, as a client sees them."""
         speeds, first_at = {}, self.first_token_at
-        if self.progress is not None and not self.was_paused:
+        if self.progress is not None and not self.pauses:
             read = (len(self.request.prompt) if first_at else self.progress.read_tokens) - self.cached_tokens
             if read and (seconds := (first_at or self._loop.time()) - self.started_at) > 0:
                 speeds["prompt"] = read / seconds
@@ -76,7 +76,7 @@ class Run:
                 self._on_loop(self._wake)
         elif isinstance(event, Finish):
             self._on_loop(self._finished, self, event)
-        elif not self.was_paused or self.progress is None:
+        elif not self.pauses or self.progress is None:
             self.progress = event
 
     def end(self, finish: Finish) -> None:
@@ -171,7 +171,7 @@ class Queue:
         elif len(run.tokens) == run.request.max_tokens:
             run.end(replace(finish, reason="length"))
         elif run.finish is None:
-            run.is_short, run.was_paused = False, True
+            run.is_short, run.pauses = False, run.pauses + 1
             self.waiting.append(run)
         if successor in self.waiting:
             self._start(successor)
@@ -182,17 +182,24 @@ class Queue:
             self._start(min(self.waiting, key=lambda run: run.queued_at - HEAD_START_S * run.is_short))
         if self._timer is not None:
             self._timer.cancel()
-        short = next((run for run in self.waiting if run.is_short), None)
+        # The engine also holds a request back if it lacks the memory for it.
+        held = [run for run in self.running if run.progress is None]
+        short = next((run for run in [*held, *self.waiting] if run.is_short), None)
+        longest = next((run for run in self.running if run.can_pause and run not in held), None)
         if short is None or any(run.pausing_for or run.finish for run in self.running):
             return
-        if longest := next((run for run in self.running if run.can_pause), None):
-            loop = asyncio.get_running_loop()
-            if (left_s := longest.started_at + self._limits.slice_s - loop.time()) > 0:
-                self._timer = loop.call_later(left_s, self._advance)
-            elif longest.job is not None:
+        loop, slice_s = asyncio.get_running_loop(), self._limits.slice_s
+        if longest is None or longest.job is None:
+            left_s = slice_s
+        else:
+            # A pause loses the prompt pass under way, so a run that is still reading gets longer each time.
+            due_at = longest.started_at + slice_s * (1 if longest.tokens else 1 + longest.pauses)
+            if (left_s := max(due_at, short.started_at + slice_s * (short in held)) - loop.time()) <= 0:
                 log.info("pausing a request after %d tokens, for a short one", len(longest.tokens))
                 longest.pausing_for = short
                 longest.job.cancel()
+                return
+        self._timer = loop.call_later(left_s, self._advance)
 
     def _start(self, run: Run) -> None:
         self.waiting.remove(run)
