@@ -105,7 +105,7 @@ def rendering_cost(tokenizer, text, repeat):
     """An agent's history, in which each tool result is 2,000 characters of source code."""
     template, tools = ChatTemplate(tokenizer), [Tool(f"read{n}", "Reads a file. " * 20, SCHEMA) for n in range(20)]
     rounds, pieces = [], cycle(text[start : start + 2000] for start in range(0, len(text), 2000))
-    while len(template.prompt(Conversation([Message("user", "Go"), *rounds], tools)).ids) < 100_000:
+    while len(template.prompt(Conversation([Message("user", "Go"), *rounds], tools)).ids) < 100_500:
         call = Call(str(len(rounds)), "read0", {"path": f"file{len(rounds)}.py"})
         rounds += [Message("assistant", "", "The next file.", [call]), Message("tool", next(pieces), call_id=call.id)]
     times = {"new": [], "one turn longer": []}
