@@ -41,10 +41,11 @@ def assert_close(actual, expected, shape):
 
 
 @pytest.mark.parametrize(
-    ("shape", "chunks"), cases([(1, 1, 45, -136, 30, -35, 23)], [(1, 4096, -7000, 3001, -19000, 300)])
+    ("shape", "chunks"), cases([(1, 1, 45, -160, 30, -11, 23)], [(1, 4096, -9000, 3001, -19000, 300)])
 )
-def test_a_prompt_matches_the_reference(launcher, scratch, shape, chunks):
+def test_a_prompt_matches_the_reference(launcher, scratch, monkeypatch, shape, chunks):
     """A negative count is stored and does not attend."""
+    monkeypatch.setattr("headrace.kernels.gpu.attention.SLAB_SCORES", 256 * shape.budget)
     ours, theirs = (State(shape, launcher.device, sum(map(abs, chunks))) for _ in range(2))
     start = 0
     for count in chunks:

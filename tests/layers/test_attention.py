@@ -27,8 +27,8 @@ def model(tmp_path_factory):
 
 
 def loader_of(model, memory, cache_type="fp32"):
-    sizes = {"slots": 1, "context": 512, "run_rows": 4}
-    return Loader(checkpoint=model, memory=memory, in_place=True, cache_type=cache_type, prefix="blk.3.", **sizes)
+    rest = {"slots": 1, "context": 512, "run_rows": 4, "place_on_host": None}
+    return Loader(checkpoint=model, memory=memory, in_place=True, cache_type=cache_type, prefix="blk.3.", **rest)
 
 
 def by_the_definition(model, x, ratio, adjacent):

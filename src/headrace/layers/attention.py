@@ -30,6 +30,7 @@ class SelfAttention:
         width = file.integer("attention.key_length", loader.width // count)
         same = width == file.integer("attention.value_length", loader.width // count)
         _require(loader, same and width > 0, "key_length and value_length must be equal and above 0")
+        _require(loader, scale is None or scale >= 0, "attention.scale must not be negative")
         rows = {"attn_q": count * width * (1 + gated), "attn_k": shared * width, "attn_v": shared * width}
         self.projection = loader.matrix(loader.width, rows, merged="attn_qkv")
         self.key_value_projection = _rows_from(self.projection, rows["attn_q"])

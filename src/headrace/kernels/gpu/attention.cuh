@@ -24,20 +24,3 @@ struct SplitQueries {
   static constexpr int QUADS = (HEADS + 3) / 4, CHUNKS = (WIDTH + 31) / 32, HALVES = QUADS * CHUNKS * 256;
   static __device__ int at(int head, int chunk) { return (head / 4 * CHUNKS + chunk) * 256 + head % 4 * 64; }
 };
-
-// The sum of x over the threads before this one. Two calls need a barrier between them.
-DEVICE u32 sum_before(u32 x) {
-  __shared__ u32 totals[32];
-  u32 lane = threadIdx.x % 32, sum = x;
-#pragma unroll
-  for (int distance = 1; distance < 32; distance *= 2) {
-    u32 other = __shfl_up_sync(ALL_LANES, sum, distance);
-    sum += lane >= distance ? other : 0;
-  }
-  if (lane == 31) totals[threadIdx.x / 32] = sum;
-  __syncthreads();
-  u32 earlier = lane < threadIdx.x / 32 ? totals[lane] : 0;
-#pragma unroll
-  for (int distance = 16; distance; distance /= 2) earlier += __shfl_xor_sync(ALL_LANES, earlier, distance);
-  return earlier + sum - x;
-}

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from math import e, log2
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -19,11 +20,11 @@ PREPARE_HEADS = CudaKernel("attention_prepare.cu", "prepare_heads")
 SCORE_BLOCKS = CudaKernel("attention_select.cu", "score_blocks")
 CHOOSE_BLOCKS = CudaKernel("attention_select.cu", "choose_blocks")
 ATTEND_ROW = CudaKernel("attention_gather.cu", "attend_row")
-ATTEND_NEIGHBOURS = CudaKernel("attention_shared.cu", "attend_neighbours")
 JOIN_SPLITS = CudaKernel("attention_gather.cu", "join_splits")
 
 MAX_WIDTH = 256  # of a head whose sums fit in a warp's registers
 TILE = 16  # keys, and heads, that a warp of attend_row takes at a time
+MAX_SPLITS = 64  # of a decode row's keys
 SLAB_SCORES = 1 << 25  # held at a time
 
 
@@ -49,9 +50,9 @@ class Batch:
 class CardAttention(Attention):
     """The steps that prompts and decode share."""
 
-    warps = 4
-    run = 1
-    choosers = 1024
+    scored_together: ClassVar[int]  # rows for which a warp keeps its pooled keys
+    choosing_threads: ClassVar[int]  # for one row
+    gathering_warps: ClassVar[int]  # for one row, where shared memory allows
 
     def __init__(self, launcher: Launcher, scratch: Stack) -> None:
         self.launcher = launcher
@@ -113,18 +114,19 @@ class CardAttention(Attention):
         for first in range(0, len(batch), slab):
             some = batch if slab >= len(batch) else batch[first : first + slab]
             self.launcher.cuda(
-                SCORE_BLOCKS, (stride // 128, cdiv(len(some), self.run)), 128,
+                SCORE_BLOCKS, (stride // 128, cdiv(len(some), self.scored_together)), 128,
                 scores, stride, some.split_queries, some.slots, some.positions, table, table.stride(0), len(some),
-                self.run, indexer.budget, HEADS=indexer.heads, WIDTH=indexer.width, RATIO=indexer.ratio,
+                self.scored_together, indexer.budget, HEADS=indexer.heads, WIDTH=indexer.width, RATIO=indexer.ratio,
             )  # fmt: skip
             self.launcher.cuda(
-                CHOOSE_BLOCKS, (len(some),), self.choosers,
+                CHOOSE_BLOCKS, (len(some),), self.choosing_threads,
                 some.chosen, *((None, 0) if masks is None else (masks[first:], masks.shape[1])), scores, stride,
-                some.positions, indexer.budget, shared=stride // 4, RATIO=indexer.ratio, THREADS=self.choosers,
+                some.positions, indexer.budget, shared=stride // 4,
+                RATIO=indexer.ratio, THREADS=self.choosing_threads,
             )  # fmt: skip
 
     def _warps(self, heads: Heads) -> int:
-        return min(self.warps, ((self.launcher.card.shared_bytes - 1024) // _tile_bytes(heads) - 1) // 2)
+        return min(self.gathering_warps, ((self.launcher.card.shared_bytes - 1024) // _tile_bytes(heads) - 1) // 2)
 
     def _gather(self, heads: Heads, batch: Batch, parts: Tensor | None = None, logs: Tensor | None = None) -> None:
         indexer, table, warps = heads.indexer, heads.pages.table, self._warps(heads)
@@ -138,24 +140,26 @@ class CardAttention(Attention):
 
 
 class PromptAttention(CardAttention):
-    run = 64
-    choosers = 256
-    reach = 6
-    neighbours = True
-    tiles: dict[str, int] | None = None
+    """Early rows go through all the keys before them in tiles, and later ones gather their own."""
+
+    scored_together = 32
+    choosing_threads = 256
+    gathering_warps = 2
 
     def _attend(self, heads: Heads, rows: Rows, batch: Batch) -> None:
         assert rows.span
         indexer, start, end = heads.indexer, rows.span.start, rows.span.start + len(rows)
-        tiled_end = min(end, self._tiled_end(heads))
-        masks = batch.chosen
-        if indexer:
-            masks = self.scratch.empty(len(rows), end // indexer.ratio // 32 + 1, dtype=torch.int32)
-            self._choose(indexer, batch, end, masks)
+        tiles = self._tiles(heads)
+        tiled_end = min(end, self._crossover(heads, len(rows), tiles["QUERIES"])) if tiles else 0
         tiled = max(0, tiled_end - start)
+        masks = self.scratch.empty(
+            len(rows), cdiv(tiled_end + 1, 32 * indexer.ratio) if indexer else 0, dtype=torch.int32
+        )
+        if indexer:
+            self._choose(indexer, batch, end, masks)
         # A kernel with no rows is still launched, so that a rehearsal at any position meets both.
-        if self._tiled_end(heads):
-            layout, table, tiles = heads.layout, heads.pages.table, self._tiles(heads)
+        if tiles:
+            layout, table = heads.layout, heads.pages.table
             self.launcher.triton(
                 attend_tiles, (layout.heads * cdiv(tiled * heads.count // layout.heads, tiles["QUERIES"]),),
                 batch.out, batch.queries, batch.projected, table, masks, rows.span.slot * table.stride(0),
@@ -164,47 +168,41 @@ class PromptAttention(CardAttention):
                 GROUP=layout.group if layout.dtype == torch.int8 else 0, GATED=heads.gated,
                 RATIO=indexer.ratio if indexer else 0, PAGE_TOKENS=PAGE_TOKENS, **tiles,
             )  # fmt: skip
-        if indexer and (shared := self._ring_bytes(heads, indexer)):
-            count = len(rows) - tiled if len(rows) - tiled >= 3 * self.launcher.card.processors else 0
-            some, layout = batch[tiled:], heads.layout
-            self.launcher.cuda(
-                ATTEND_NEIGHBOURS, (cdiv(count, 8), layout.heads), 256,
-                some.out, some.queries, some.projected, some.projected.stride(0), heads.pages.table[rows.span.slot],
-                masks[tiled:], masks.shape[1], start + tiled, count, indexer.budget, heads.scale * log2(e),
-                shared=shared, HEADS=heads.count, KV_HEADS=layout.heads, WIDTH=layout.width, GATED=heads.gated,
-            )  # fmt: skip
-            tiled += count
-        if indexer or tiled < len(rows):
+        if indexer or not tiles:
             self._gather(heads, batch[tiled:])
 
-    def _ring_bytes(self, heads: Heads, indexer: Indexer) -> int:
-        """The shared memory of attend_neighbours, or 0 where it cannot run."""
-        layout = heads.layout
-        nbytes = 192 * (4 * layout.width + 16) + 32 * (indexer.budget + 1)
-        takes = indexer.ratio == 4 and layout.dtype == torch.float16 and layout.width % 32 == 0 and self.neighbours
-        fits = _head_groups(heads) == layout.heads and nbytes + 1024 <= self.launcher.card.shared_bytes
-        return nbytes if takes and fits else 0
+    def _crossover(self, heads: Heads, count: int, tile_queries: int) -> int:
+        """The position from which `count` rows gather.
 
-    def _tiled_end(self, heads: Heads) -> int:
-        """The position from which gathering a row's own keys beats masking the tiles of all of them."""
-        indexer = heads.indexer
-        if self.launcher.card.arch < 80 or (indexer and indexer.ratio not in (2, 4, 8, 16, 32)):
-            return 0
-        return self.reach * indexer.budget * indexer.ratio if indexer else heads.pages.table.shape[1] * PAGE_TOKENS
+        On an H100 a key in a tile costs a row a 7th of a gathered one (a 4th with int8), once tiles fill the card.
+        """
+        if heads.indexer is None:
+            return heads.pages.table.shape[1] * PAGE_TOKENS
+        filled = min(1.0, count * heads.count / tile_queries / self.launcher.card.processors)
+        return int(filled * (4 if heads.layout.dtype == torch.int8 else 7) * heads.indexer.budget * heads.indexer.ratio)
 
-    def _tiles(self, heads: Heads) -> dict[str, int]:
-        if self.tiles:
-            return self.tiles
-        roomy, wide = self.launcher.card.shared_bytes > 200 << 10, heads.layout.width > 128
-        if wide and not roomy:
-            return {"QUERIES": 64, "KEYS": 32, "num_warps": 4, "num_stages": 2}
-        return {"QUERIES": 128, "KEYS": 64, "num_warps": 8, "num_stages": 3}
+    def _tiles(self, heads: Heads) -> dict[str, int] | None:
+        """None for sm_75, where Triton has no tensor cores, and for blocks whose mask does not line up with tiles."""
+        card = self.launcher.card
+        if card.arch < 80 or (heads.indexer and heads.indexer.ratio not in (2, 4, 8, 16, 32)):
+            return None
+        if heads.layout.width <= 128:
+            return {"QUERIES": 64, "KEYS": 64, "num_warps": 4, "num_stages": 3}
+        if card.arch == 90:
+            return {"QUERIES": 128, "KEYS": 64, "num_warps": 8, "num_stages": 3}
+        return {"QUERIES": 64, "KEYS": 32, "num_warps": 4, "num_stages": 2}
 
 
 class DecodeAttention(CardAttention):
+    """A row's keys are split in a way that depends on the model and the card alone, and so do its bits."""
+
+    scored_together = 1
+    choosing_threads = 1024
+    gathering_warps = 4
+
     def _attend(self, heads: Heads, rows: Rows, batch: Batch) -> None:
         indexer, width = heads.indexer, heads.layout.width
-        splits = min(64, cdiv(2 * self.launcher.card.processors, _head_groups(heads)))
+        splits = min(MAX_SPLITS, cdiv(2 * self.launcher.card.processors, _head_groups(heads)))
         if indexer:
             self._choose(indexer, batch, indexer.pages.table.shape[1] * PAGE_TOKENS)
             splits = min(splits, cdiv((indexer.budget + 1) * indexer.ratio - 1, TILE * self._warps(heads)))

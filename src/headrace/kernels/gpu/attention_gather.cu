@@ -1,12 +1,69 @@
 // Attention of one row over the keys that it sees, each read once for up to 16 heads that share it.
-#include "attention_softmax.cuh"
+#include "attention.cuh"
+
+constexpr int TILE = 16;           // keys taken at a time
+constexpr float NOTHING = -1e30f;  // the score of no key: finite, so that differences are never NaN
+constexpr float SLACK = 8.0f;      // a share may reach 2^SLACK before the sums are rescaled, which is then rare
+
+// A warp's running attention. A lane has heads g and g + 8, as mma() names them. Operands lie in shared memory, and
+// each lane passes the row that it gives to load_tiles().
+template <int WIDTH>
+struct Softmax {
+  float sums[WIDTH / 8][4] = {}, top[2] = {NOTHING, NOTHING}, weight[2] = {};
+  u32 shares[2][2];
+
+  // Only the tile's first `count` keys take a share.
+  __device__ __forceinline__ void weigh(const u16* queries, const u16* keys, int count, float scale) {
+    float s[4][4] = {}, x[2][4];  // two chains of products for each 8 keys, to halve the latency
+#pragma unroll
+    for (int i = 0; i < WIDTH / 16; i++) {
+      uint4 a = load_tiles(queries + 16 * i), b = load_tiles(keys + 16 * i);
+      mma(s[i % 2 * 2], a.x, a.y, a.z, a.w, b.x, b.y);
+      mma(s[i % 2 * 2 + 1], a.x, a.y, a.z, a.w, b.z, b.w);
+    }
+    float largest[2] = {top[0], top[1]};
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+      int half = i / 4, h = i % 4 / 2, key = 8 * half + 2 * (threadIdx.x % 4) + i % 2;
+      float score = key < count ? (s[half][i % 4] + s[2 + half][i % 4]) * scale : NOTHING;
+      largest[h] = fmaxf(largest[h], x[h][2 * half + i % 2] = score);
+    }
+    if (__ballot_sync(ALL_LANES, largest[0] > top[0] + SLACK || largest[1] > top[1] + SLACK))
+      rescale(0, largest[0]), rescale(1, largest[1]);
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+#pragma unroll
+      for (float& value : x[h]) weight[h] += value = exp2f(value - top[h]);
+      shares[h][0] = to_halves(x[h][0], x[h][1]), shares[h][1] = to_halves(x[h][2], x[h][3]);
+    }
+  }
+
+  __device__ __forceinline__ void add(const u16* values) {
+#pragma unroll
+    for (int i = 0; i < WIDTH / 16; i++) {
+      uint4 b = load_tiles<true>(values + 16 * i);
+      mma(sums[2 * i], shares[0][0], shares[1][0], shares[0][1], shares[1][1], b.x, b.y);
+      mma(sums[2 * i + 1], shares[0][0], shares[1][0], shares[0][1], shares[1][1], b.z, b.w);
+    }
+  }
+
+  __device__ __forceinline__ void rescale(int h, float largest) {
+    largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 1));
+    largest = fmaxf(largest, __shfl_xor_sync(ALL_LANES, largest, 2));
+    float fade = exp2f(top[h] - largest);
+    top[h] = largest, weight[h] *= fade;
+#pragma unroll
+    for (auto& four : sums) four[2 * h] *= fade, four[2 * h + 1] *= fade;
+  }
+};
 
 // Brings a tile's keys (`which` = 0) or values (1) to shared memory, as halves. Lane l knows where token l % TILE lies.
 template <int KV_HEADS, int WIDTH, bool INT8>
 DEVICE void fetch(u16* to, i64 page, int key, int which) {
   using Page = Cache<KV_HEADS, WIDTH, INT8>;
   constexpr int PIECES = Page::VECTOR_BYTES / 16, ROUNDS = (TILE * PIECES + 31) / 32;
-  i64 vector = page + (key + which) * Page::VECTOR_BYTES, scales = page + Page::SCALES + (key + which) * Page::SCALE_BYTES;
+  i64 vector = page + (key + which) * Page::VECTOR_BYTES;
+  i64 scales = page + Page::SCALES + (key + which) * Page::SCALE_BYTES;
   uint4 codes[ROUNDS];
   u32 factors[ROUNDS];
 #pragma unroll
@@ -79,7 +136,8 @@ __global__ void __launch_bounds__(32 * WARPS) attend_row(
   u32 token = token_at(base), next = token_at(base + step);
   for (int i = threadIdx.x; i < 16 * WIDTH / 8; i += 32 * WARPS) {
     int head = i / (WIDTH / 8), column = i % (WIDTH / 8) * 8;
-    copy_async(q + head * PITCH + column, queries + ((i64)row * HEADS + first_head + min(head, heads - 1)) * WIDTH + column);
+    const u16* query = queries + ((i64)row * HEADS + first_head + min(head, heads - 1)) * WIDTH;
+    copy_async(q + head * PITCH + column, query + column);
   }
   i64 page = table[token / PAGE_TOKENS];
   if (base < visible) {
@@ -90,14 +148,14 @@ __global__ void __launch_bounds__(32 * WARPS) attend_row(
   __syncthreads();
 
   Softmax<WIDTH> softmax;
-  int corner = lane % 16 * PITCH + lane / 16 * 8;
+  int corner = lane % 16 * PITCH + lane / 16 * 8, key_corner = (lane / 16 * 8 + lane % 8) * PITCH + (lane & 8);
   for (; base < visible; base += step) {
     bool more = base + step < visible;
     token = next;
     if (more) page = table[token / PAGE_TOKENS], next = token_at(base + 2 * step);
     await_older_copies();
     __syncwarp();
-    softmax.weigh([&](int i) { return load_tiles(q + corner + 16 * i); }, keys + corner, visible - base, scale);
+    softmax.weigh(q + corner, keys + key_corner, visible - base, scale);
     __syncwarp();
     if (more) fetch<KV_HEADS, WIDTH, INT8>(keys, page, Page::key(kv_head, token), 0);
     else close_copies();
@@ -113,10 +171,10 @@ __global__ void __launch_bounds__(32 * WARPS) attend_row(
   for (int h = 0; h < 2; h++) {
     int head = lane / 4 + 8 * h;
     float total = warp_sum<4>(softmax.weight[h]);
+    float2* to = (float2*)((float*)keys + head * PITCH) + t;
     if (t == 0) totals[warp][head] = {softmax.top[h], total};
 #pragma unroll
-    for (int i = 0; i < WIDTH / 8; i++)
-      *(float2*)((float*)keys + head * PITCH + 8 * i + 2 * t) = {softmax.sums[i][2 * h], softmax.sums[i][2 * h + 1]};
+    for (int i = 0; i < WIDTH / 8; i++) to[4 * i] = {softmax.sums[i][2 * h], softmax.sums[i][2 * h + 1]};
   }
   __syncthreads();
 #pragma unroll 3

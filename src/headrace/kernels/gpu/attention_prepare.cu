@@ -6,6 +6,20 @@ constexpr float MAX_SCALE = 515.5f;  // 127 times it is still a float16
 template <int WIDTH>
 using Lanes = float[(WIDTH + 31) / 32];  // lane l holds values l, l + 32, and so on
 
+template <int WIDTH, class Source>
+DEVICE void load_lanes(Lanes<WIDTH>& x, Source source) {
+#pragma unroll
+  for (int i = 0, column = threadIdx.x % 32; i < (WIDTH + 31) / 32; i++, column += 32)
+    x[i] = column < WIDTH ? source(column) : 0.0f;
+}
+
+template <int WIDTH, class T>
+DEVICE void store_lanes(T* to, const Lanes<WIDTH>& x) {
+#pragma unroll
+  for (int i = 0, column = threadIdx.x % 32; i < (WIDTH + 31) / 32; i++, column += 32)
+    if (column < WIDTH) store(to + column, x[i]);
+}
+
 template <int PAIRS, bool ADJACENT>
 struct Rope {
   const float* frequencies;
@@ -15,14 +29,12 @@ struct Rope {
   template <int WIDTH, class Source>
   __device__ __forceinline__ void prepare(Lanes<WIDTH>& x, Source source, const float* norm, int position) const {
     float squares = 0.0f;
+    load_lanes<WIDTH>(x, source);
 #pragma unroll
     for (int i = 0; i < (WIDTH + 31) / 32; i++) {
       int column = threadIdx.x % 32 + 32 * i;
-      x[i] = 0.0f;
-      if (column >= WIDTH) continue;
-      float value = source(column);
-      squares += value * value;
-      x[i] = norm ? value * norm[column] : value;
+      squares += x[i] * x[i];
+      if (norm && column < WIDTH) x[i] *= norm[column];
       if (column >= 2 * PAIRS) continue;
       bool second = ADJACENT ? column % 2 : column >= PAIRS;
       int other = column + (second ? -1 : 1) * (ADJACENT ? 1 : PAIRS);
@@ -37,13 +49,6 @@ struct Rope {
   }
 };
 
-template <int WIDTH>
-DEVICE void store_halves(u16* to, const Lanes<WIDTH>& x) {
-#pragma unroll
-  for (int i = 0, column = threadIdx.x % 32; i < (WIDTH + 31) / 32; i++, column += 32)
-    if (column < WIDTH) store(to + column, x[i]);
-}
-
 template <int WIDTH, int GROUP>
 DEVICE void store_codes(u8* codes, u16* scales, const Lanes<WIDTH>& x) {
 #pragma unroll
@@ -52,10 +57,10 @@ DEVICE void store_codes(u8* codes, u16* scales, const Lanes<WIDTH>& x) {
 #pragma unroll
     for (int distance = GROUP / 2; distance; distance /= 2)
       largest = max(largest, __shfl_xor_sync(ALL_LANES, largest, distance));
-    float step = __uint_as_float(largest) / 127;
+    float step = __uint_as_float(largest) * (1.0f / 127);
     u16 scale = to_halves(step > MAX_SCALE ? MAX_SCALE : step, 0.0f);
     if (column >= WIDTH) continue;
-    codes[column] = (int)fminf(fmaxf(rintf(x[i] / from_half(scale)), -127.0f), 127.0f);
+    codes[column] = (int)fminf(fmaxf(rintf(__fdividef(x[i], from_half(scale))), -127.0f), 127.0f);
     if (column % GROUP == 0) scales[column / GROUP] = scale;
   }
 }
@@ -67,7 +72,7 @@ DEVICE void store_codes(u8* codes, u16* scales, const Lanes<WIDTH>& x) {
 // overwrite what its first block needs, so there the row that pools that block, `keeper`, keeps the last ones after.
 template <int HEADS, int KV_HEADS, int WIDTH, bool INT8, bool GATED, int PAIRS, bool ADJACENT, int INDEX_HEADS,
           int INDEX_WIDTH, int RATIO>
-__global__ void __launch_bounds__(128) prepare_heads(
+__global__ void __launch_bounds__(128, 8) prepare_heads(
     u16* queries, u16* split_queries, const float* projected, const float* keys_values, int stride,
     const float* indexed, const float* raw_keys, int index_stride, const int* slots, const int* positions,
     const i64* table, const i64* pooled_table, int table_stride, float* tails, int tail_length, int keeper, int jobs,
@@ -86,13 +91,11 @@ __global__ void __launch_bounds__(128) prepare_heads(
     u8* page = global_at<u8>(table[slot * table_stride + position / PAGE_TOKENS]);
     auto source = from(keys_values + (i64)row * stride + job * WIDTH);
     if (job < KV_HEADS) rope.template prepare<WIDTH>(x, source, key_norm, position);
-    else
-#pragma unroll
-      for (int i = 0; i < (WIDTH + 31) / 32; i++) x[i] = lane + 32 * i < WIDTH ? source(lane + 32 * i) : 0.0f;
+    else load_lanes<WIDTH>(x, source);
     int vector = Page::key(job % KV_HEADS, position) + job / KV_HEADS;
     u8* to = page + vector * Page::VECTOR_BYTES;
     if (INT8) store_codes<WIDTH, Page::GROUP>(to, (u16*)(page + Page::SCALES + vector * Page::SCALE_BYTES), x);
-    else store_halves<WIDTH>((u16*)to, x);
+    else store_lanes<WIDTH>((u16*)to, x);
     return;
   }
   job -= 2 * KV_HEADS;
@@ -102,25 +105,30 @@ __global__ void __launch_bounds__(128) prepare_heads(
     if (job == 0) {
       float* tail = tails + slot * tail_length * INDEX_WIDTH;
       if ((position + 1) % RATIO == 0) {
+        const float* raw[RATIO];
+#pragma unroll
+        for (int i = 0, back = RATIO - 1; i < RATIO; i++, back--) {
+          bool here = (back <= row) & (slots[max(row - back, 0)] == slot);
+          raw[i] = here ? raw_keys + (i64)(row - back) * index_stride
+                        : tail + (position - back) % tail_length * INDEX_WIDTH;
+        }
         auto mean = [&](int column) {
           float sum = 0.0f;
 #pragma unroll
-          for (int back = RATIO - 1; back >= 0; back--) {
-            bool here = back <= row && slots[row - back] == slot;
-            sum += (here ? raw_keys + (i64)(row - back) * index_stride
-                         : tail + (position - back) % tail_length * INDEX_WIDTH)[column];
-          }
+          for (const float* key : raw) sum += key[column];
           return sum / RATIO;
         };
+        u16* to = pooled_key<INDEX_WIDTH, RATIO>(pooled_table + slot * table_stride, position / RATIO);
         rope.template prepare<INDEX_WIDTH>(y, mean, index_key_norm, position + 1 - RATIO);
-        store_halves<INDEX_WIDTH>(pooled_key<INDEX_WIDTH, RATIO>(pooled_table + slot * table_stride, position / RATIO), y);
+        store_lanes<INDEX_WIDTH>(to, y);
       }
       if (keeper >= 0 && row != keeper) return;
       __syncwarp();
       int end = keeper < 0 ? row + 1 : gridDim.x;
-      for (int kept = keeper < 0 ? row : max(0, end - tail_length); kept < end; kept++)
-        for (int column = lane; column < INDEX_WIDTH; column += 32)
-          tail[(position + kept - row) % tail_length * INDEX_WIDTH + column] = raw_keys[(i64)kept * index_stride + column];
+      for (int kept = keeper < 0 ? row : max(0, end - tail_length); kept < end; kept++) {
+        load_lanes<INDEX_WIDTH>(y, from(raw_keys + (i64)kept * index_stride));
+        store_lanes<INDEX_WIDTH>(tail + (position + kept - row) % tail_length * INDEX_WIDTH, y);
+      }
       return;
     }
     if (--job < INDEX_HEADS) {
@@ -138,6 +146,7 @@ __global__ void __launch_bounds__(128) prepare_heads(
     job -= INDEX_HEADS;
   }
 
-  rope.template prepare<WIDTH>(x, from(projected + (i64)row * stride + job * WIDTH * (1 + GATED)), query_norm, position);
-  store_halves<WIDTH>(queries + ((i64)row * HEADS + job) * WIDTH, x);
+  auto source = from(projected + (i64)row * stride + job * WIDTH * (1 + GATED));
+  rope.template prepare<WIDTH>(x, source, query_norm, position);
+  store_lanes<WIDTH>(queries + ((i64)row * HEADS + job) * WIDTH, x);
 }

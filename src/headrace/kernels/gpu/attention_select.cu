@@ -26,16 +26,28 @@ __global__ void __launch_bounds__(128) score_blocks(
     for (int j = 0; j < Split::CHUNKS; j++)
       keys[i][j] = 32 * j + 8 * t < WIDTH ? *(const uint4*)(sources[i] + 32 * j + 8 * t) : uint4{};
 
+  // Each quad of heads is loaded while the one before it is multiplied.
+  uint4 next[Split::CHUNKS];
+  auto load_quad = [&](int row, int quad) {
+    const uint4* source = (const uint4*)(split_queries + (i64)row * Split::HALVES + Split::at(4 * quad, 0));
+#pragma unroll
+    for (int j = 0; j < Split::CHUNKS; j++)
+      next[j] = 4 * quad + g / 2 < HEADS ? source[32 * j + threadIdx.x % 32] : uint4{};
+  };
+  load_quad(first, 0);
 #pragma unroll 2
   for (int row = first; row < end; row++) {
     float sums[4] = {};
 #pragma unroll
     for (int quad = 0; quad < Split::QUADS; quad++) {
-      const uint4* source = (const uint4*)(split_queries + (i64)row * Split::HALVES + Split::at(4 * quad, 0));
+      uint4 queries[Split::CHUNKS];
+#pragma unroll
+      for (int j = 0; j < Split::CHUNKS; j++) queries[j] = next[j];
+      load_quad(quad + 1 < Split::QUADS ? row : min(row + 1, end - 1), (quad + 1) % Split::QUADS);
       float c[2][4] = {};
 #pragma unroll
       for (int j = 0; j < Split::CHUNKS; j++) {
-        uint4 q = 4 * quad + g / 2 < HEADS ? source[32 * j + threadIdx.x % 32] : uint4{};
+        uint4 q = queries[j];
 #pragma unroll
         for (int i = 0; i < 2; i++) {
           uint4 upper = keys[2 * i][j], lower = keys[2 * i + 1][j];
@@ -49,13 +61,31 @@ __global__ void __launch_bounds__(128) score_blocks(
     // Sums over a quad's lanes, which hold a head each, leaving block 8t + g with lane t.
     float low = (t % 2 ? sums[1] : sums[0]) + __shfl_xor_sync(ALL_LANES, t % 2 ? sums[0] : sums[1], 1);
     float high = (t % 2 ? sums[3] : sums[2]) + __shfl_xor_sync(ALL_LANES, t % 2 ? sums[2] : sums[3], 1);
-    scores[(i64)row * stride + base + 8 * t + g] = (t / 2 ? high : low) + __shfl_xor_sync(ALL_LANES, t / 2 ? low : high, 2);
+    float score = (t / 2 ? high : low) + __shfl_xor_sync(ALL_LANES, t / 2 ? low : high, 2);
+    scores[(i64)row * stride + base + 8 * t + g] = score;
   }
+}
+
+// The sum of x over the threads before this one. Two calls need a barrier between them.
+DEVICE u32 sum_before(u32 x) {
+  __shared__ u32 totals[32];
+  u32 lane = threadIdx.x % 32, sum = x;
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    u32 other = __shfl_up_sync(ALL_LANES, sum, distance);
+    sum += lane >= distance ? other : 0;
+  }
+  if (lane == 31) totals[threadIdx.x / 32] = sum;
+  __syncthreads();
+  u32 earlier = lane < threadIdx.x / 32 ? totals[lane] : 0;
+#pragma unroll
+  for (int distance = 16; distance; distance /= 2) earlier += __shfl_xor_sync(ALL_LANES, earlier, distance);
+  return earlier + sum - x;
 }
 
 // One block of threads a row. A radix search over the scores' bits (none is negative) finds the last that is chosen;
 // of its equals the first ones win. `chosen` gets the blocks in order and then the open one, unless the row sees
-// everything. `masks`, if there are any, get the same as bits.
+// everything. `masks` get the same as bits, for the rows that they are long enough for.
 //
 // Shared memory: two words for each 32 blocks.
 template <int RATIO, int THREADS>
@@ -64,12 +94,11 @@ __global__ void __launch_bounds__(THREADS) choose_blocks(
   constexpr int BINS = 2048, OWN = BINS / THREADS;
   __shared__ u32 counts[BINS], found[3];
   int row = blockIdx.x, blocks = (positions[row] + 1) / RATIO, words = blocks / 32 + 1;
-  u32* mask = masks && words <= mask_stride ? masks + (i64)row * mask_stride : nullptr;
+  u32* mask = words <= mask_stride ? masks + (i64)row * mask_stride : nullptr;
   chosen += (i64)row * (budget + 1), scores += (i64)row * stride;
   wait_for_inputs();
   if (blocks <= budget) {
-    for (int word = threadIdx.x; mask && word < words; word += THREADS)
-      mask[word] = ~0u >> max(32 * word + 31 - blocks, 0);
+    for (int word = threadIdx.x; mask && word < words; word += THREADS) mask[word] = ~0u;
     return;
   }
 
