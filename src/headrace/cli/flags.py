@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, BadParameter, Option
 
 from headrace.errors import HeadraceError
-from headrace.settings import MAX_DRAFTS, MAX_PARALLEL, KeyValueType, Precision, Settings, Split
+from headrace.settings import MAX_DRAFTS, MAX_PARALLEL, KeyValueType, Precision, Quantization, Settings, Split
 from headrace.sizes import parse_size
 
 CONVERSATION_CACHE = "2GiB"  # the prefix cache of the server and of a chat
@@ -67,9 +67,12 @@ def settings_flags(
     context: Annotated[int | None, _count_flag("Most tokens in a prompt and its answer.")] = None,
     chunk: Annotated[int | None, _count_flag("Most tokens in one prompt pass.")] = None,
     precision: Annotated[Precision, Option(help="float32: no 16-bit or 8-bit rounding anywhere.")] = "auto",
+    quantize: Annotated[Quantization | None, Option(help="Quantize a safetensors model as it loads.")] = None,
     expert_cache: Annotated[int | None, size_flag("Room for cached experts; 0 is allowed.")] = None,
     ring: Annotated[int | None, size_flag("Room for experts on their way to the card.")] = None,
-    split_activations: Annotated[Split | None, Option(help="Which prompt projections keep 16-bit mantissas.")] = None,
+    split_activations: Annotated[
+        Split | None, Option(help="Which prompt projections get finer inputs than BF16.")
+    ] = None,
     kv: Annotated[KeyValueType | None, Option(help="How keys and values are stored.")] = None,
     kv_resident: Annotated[
         int | None, _count_flag("Keep N tokens' keys and values on the card, the rest in RAM.")

@@ -20,7 +20,8 @@ class Efficiency:
 
 
 ON_CARD = Efficiency(dense=0.7, experts=0.3, attention=0.1, residual_trips=25, decode=0.5, layer_s=40e-6)
-ON_CPU = Efficiency(dense=0.7, experts=0.7, attention=0.5, residual_trips=0, decode=0.8, layer_s=200e-6)
+# From Granite on one AVX-512 core, where the C kernels outrun the PyTorch product that is measured.
+ON_CPU = Efficiency(dense=1.7, experts=1.7, attention=1.7, residual_trips=0, decode=0.7, layer_s=200e-6)
 OVERLAP = 0.85  # of the shorter of copying and computing, hidden behind the longer
 # Routing follows the topic, so experts repeat far more than chance would have it.
 HALF_ROUTED_PAIRS = 4.5  # (token, expert) pairs an expert, at which a pass uses half the experts
