@@ -13,6 +13,7 @@ MAX_DRAFTS = 7
 
 Precision = Literal["auto", "float32"]
 Split = Literal["off", "routing", "all"]
+Quantization = Literal["q8_0", "q4_0"]
 KeyValueType = Literal["fp16", "int8"]
 
 
@@ -25,6 +26,7 @@ class Settings:
     context: int | None = None
     chunk: int | None = None
     precision: Precision = "auto"
+    quantize: Quantization | None = None
     expert_cache: int | None = None
     ring: int | None = None
     split_activations: Split | None = None
@@ -40,6 +42,7 @@ class Settings:
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise HeadraceError(f"--device is {self.device!r}, but must be auto, cpu or cuda:N")
         self._one_of("precision", get_args(Precision))
+        self._one_of("quantize", get_args(Quantization))
         self._one_of("split_activations", get_args(Split))
         self._one_of("kv", get_args(KeyValueType))
         for name in ("vram", "context", "chunk", "ring", "ram"):

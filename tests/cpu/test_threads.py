@@ -1,6 +1,7 @@
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -9,6 +10,7 @@ import torch
 from headrace.formats.blocks import BLOCK_TYPES
 from headrace.kernels.cpu.dense import NativeDense
 from headrace.kernels.cpu.library import best_library
+from headrace.kernels.cpu.ops import pytorch_on_this_thread
 from headrace.kernels.operands import Matrix
 from headrace.system import usable_cores
 from tests.cpu.operands import packed
@@ -66,3 +68,10 @@ def test_threads_are_limited_by_affinity_physical_cores_and_quota(tmp_path, monk
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert usable_cores(tmp_path) == cores
+
+
+def test_pytorch_is_held_to_one_thread_only_here_and_now():
+    before = torch.get_num_threads()
+    with pytorch_on_this_thread(), ThreadPoolExecutor(1) as other:
+        assert (torch.get_num_threads(), other.submit(torch.get_num_threads).result()) == (1, before)
+    assert torch.get_num_threads() == before

@@ -7,6 +7,8 @@ import torch
 from headrace.errors import HeadraceError, ModelFileError
 from headrace.formats.checkpoint import Checkpoint
 from headrace.formats.open import find_mtp, open_checkpoint
+from headrace.formats.quantize import quantized
+from headrace.kernels.cpu.ops import kernel_name
 from headrace.kernels.gpu.launcher import Card
 from headrace.kernels.operands import MAX_STEP_ROWS
 from headrace.kernels.ops import Roundings
@@ -37,6 +39,11 @@ class Choices:
     def fused(self) -> bool:
         """Whether everything runs in the card's own kernels, with scratch from the arena."""
         return self.card is not None and self.settings.precision == "auto"
+
+    @property
+    def native(self) -> bool:
+        """Whether the CPU's own kernels run the model. Asking builds them."""
+        return self.card is None and self.settings.precision == "auto" and kernel_name() != "pytorch"
 
     @property
     def caches_experts(self) -> bool:
@@ -79,7 +86,7 @@ def choose(checkpoint: Checkpoint, settings: Settings, card: Card | None = None)
     sub_chunk = min(sub_chunk, longest)
     split = settings.split_activations or ("all" if card and not exact else None)
     return Choices(
-        checkpoint=checkpoint,
+        checkpoint=quantized(checkpoint, settings.quantize) if settings.quantize else checkpoint,
         settings=settings,
         mtp=_mtp_of(checkpoint, settings),
         device=device,

@@ -12,6 +12,7 @@ from headrace.engine.forward import Forward
 from headrace.engine.machine import Machine
 from headrace.engine.resident import ROW_WORDS
 from headrace.engine.sequence import History
+from headrace.kernels.cpu.tape import Tape
 from headrace.kernels.operands import MAX_STEP_ROWS, Residual, aligned
 from headrace.kernels.streams import HostBuffer
 from headrace.settings import MAX_DRAFTS
@@ -40,14 +41,19 @@ class Decoder:
         self._rows, self._ngrams = inputs[:ROW_WORDS].reshape(3, -1), inputs[ROW_WORDS:].view(np.uint8)
         self._results, self._guesses = outputs.reshape(2, -1), drafts.reshape(MAX_DRAFTS, -1)
         choices = machine.choices
-        self._steps = {count: partial(self._step, count) for count in range(1, choices.step_rows + 1)}
-        self._drafters = {
+        self._steps: dict[int, Callable[[], Tensor]] = {
+            count: partial(self._step, count) for count in range(1, choices.step_rows + 1)
+        }
+        self._drafters: dict[int, Callable[[], Tensor]] = {
             count: partial(self.forward.draft, count) for count in range(1, choices.settings.parallel + 1)
         }
         self.uses_graphs = machine.steps_without_host and choices.device.type == "cuda"
         if self.uses_graphs:
             self._capture(self._steps)
             self._capture(self._drafters if machine.network.mtp else {})
+        elif isinstance(tape := self.ops.call, Tape):
+            for functions in self._steps, self._drafters:
+                functions.update({count: tape.replayed(function) for count, function in functions.items()})
 
     def _capture(self, functions: dict[int, Callable[[], Tensor]]) -> None:
         def replay(graph: torch.cuda.CUDAGraph, logits: Tensor) -> Tensor:

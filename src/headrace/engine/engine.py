@@ -5,7 +5,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import Literal
 
 import numpy as np
@@ -19,6 +19,7 @@ from headrace.engine.sequence import Generation, History
 from headrace.errors import ContextOverflowError, HeadraceError
 from headrace.experts.lane import CachingLane
 from headrace.formats.checkpoint import Checkpoint
+from headrace.kernels.cpu.ops import pytorch_on_this_thread
 from headrace.kernels.gpu.launcher import Launcher
 from headrace.kernels.timeline import Timeline
 from headrace.request import Event, Job, LaneStatus, Request, Sampling, Status
@@ -59,7 +60,8 @@ class Engine:
 
     @contextmanager
     def _using_machine(self) -> Iterator[None]:
-        with self._turn, self.machine.stream.current():
+        threads = pytorch_on_this_thread if self.plan.choices.native else nullcontext
+        with self._turn, self.machine.stream.current(), threads():
             yield
 
     def _warm_up(self) -> None:

@@ -16,6 +16,8 @@ from headrace.experts.lane import CachingLane, Lane
 from headrace.experts.link import Link
 from headrace.experts.store import HostStore, read_extent
 from headrace.formats.checkpoint import StoredTensor
+from headrace.formats.quantize import fill
+from headrace.kernels.cpu.ops import pytorch_on_this_thread
 from headrace.kernels.gpu.launcher import CardLauncher, Launcher
 from headrace.kernels.memory import Stack
 from headrace.kernels.streams import HostBuffer, Stream
@@ -49,6 +51,8 @@ class Machine:
 
     def _load(self, progress: Progress, launcher: Launcher | None) -> None:
         plan, choices = self.plan, self.choices
+        with pytorch_on_this_thread():  # on a busy machine, its workers make this 20 times slower
+            fill(choices.checkpoint, partial(progress, "Quantizing"))
         self.arena = take_arena(plan.arena_bytes, choices.device, "--vram")
         if launcher is None and plan.rehearsal.launcher is not None:
             launcher = CardLauncher(choices.device)

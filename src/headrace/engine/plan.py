@@ -12,6 +12,7 @@ from headrace.experts.cache import lay_slots
 from headrace.experts.lane import Loan
 from headrace.experts.store import STAGING_BYTES
 from headrace.formats.checkpoint import Checkpoint
+from headrace.formats.quantize import quantized_bytes
 from headrace.kernels.cpu.ops import kernel_name
 from headrace.kernels.gpu.launcher import Card
 from headrace.kernels.operands import aligned
@@ -50,7 +51,7 @@ class Plan:
         self.resident_bytes, self.step_bytes = rehearsal.resident_bytes, rehearsal.step_bytes
         self._pass_bytes = cache(rehearsal.pass_bytes)
         self._largest_blob = max(layer.layout.nbytes for layer in network.experts)
-        self._largest_layer = max(layer.nbytes for layer in network.experts)
+        self._largest_layer = max(layer.moe.stored.nbytes for layer in network.layers)
         if settings.ring is not None and settings.ring < self._largest_blob:
             raise HeadraceError(
                 f"--ring is {format_size(settings.ring)}, but must hold one expert: {self._largest_blob} bytes"
@@ -101,6 +102,12 @@ class Plan:
         fixed = settings.parallel * self.pages.host_pages(self.context) * self.pages.far_bytes
         fixed += 2 * min(STAGING_BYTES, self._largest_layer) * choices.caches_experts
         fixed += self.rehearsal.host_bytes + choices.longest_pass * self.network.ngram_bytes if choices.card else 0
+        fixed += (quantized := quantized_bytes(choices.checkpoint))
+        if quantized > available_ram():
+            raise HeadraceError(
+                f"--quantize {settings.quantize} needs {format_size(quantized)} of RAM, but only "
+                f"{format_size(available_ram())} is available: use a GGUF file, which is read from the disk"
+            )
         if settings.ram is not None and process + fixed > settings.ram:
             raise HeadraceError(
                 f"--ram is {format_size(settings.ram)}, but headrace needs {format_size(process + fixed)} with every "
@@ -152,6 +159,10 @@ class Plan:
         lines = [
             f"{choices.checkpoint.name}: context {self.context}" + ", with an MTP head" * (choices.mtp is not None)
         ]
+        if quantized := quantized_bytes(choices.checkpoint):
+            lines.append(
+                f"  quantized to {choices.settings.quantize}: a file of {size(quantized)} that exists only in RAM"
+            )
         if choices.card is None:
             kernels = kernel_name() if choices.settings.precision == "auto" else "pytorch"
             lines.append(

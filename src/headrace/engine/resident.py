@@ -11,6 +11,7 @@ from headrace.errors import HeadraceError
 from headrace.experts.cache import allocate_directory
 from headrace.formats.checkpoint import StoredTensor
 from headrace.kernels.cpu.ops import native_ops
+from headrace.kernels.cpu.tape import Tape
 from headrace.kernels.gpu.launcher import Launcher
 from headrace.kernels.gpu.ops import CardKernels
 from headrace.kernels.memory import Stack
@@ -86,11 +87,12 @@ def make_ops(choices: Choices, kernels: CardKernels | None, prompt: Stack, decod
     if kernels is not None and choices.fused:
         return kernels.prompt_ops(prompt, choices.roundings), kernels.decode_ops(decode)
 
-    def plain(roundings: Roundings) -> Ops:
+    def plain(roundings: Roundings, tape: Tape | None = None) -> Ops:
         if kernels is not None:
             return kernels.float32_ops(roundings)
         dense = Dense(roundings.routing)
         ops = reference_ops(dense, Experts(dense), roundings.mixers, choices.device)
-        return native_ops(ops) if choices.settings.precision == "auto" else ops
+        return native_ops(ops, tape) if choices.native else ops
 
-    return plain(choices.roundings), plain(Roundings())
+    tape = None if choices.caches_experts else Tape()  # a cache decides between the layers, which no tape repeats
+    return plain(choices.roundings), plain(Roundings(), tape)

@@ -22,7 +22,7 @@ class NativeDense(Native, Dense):
         self._library.call(Tensor.copy_, to, source)
 
     def expand(self, weights: Packed) -> Tensor:
-        return self._expand(weights, None, torch.empty(weights.rows, weights.columns))
+        return self._expand(weights, None, self._scratch.empty(weights.rows, weights.columns))
 
     def embed(self, table: Packed, ids: Tensor) -> Tensor:
         out = self._scratch.empty(len(ids), table.columns)
