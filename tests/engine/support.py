@@ -11,14 +11,12 @@ from headrace.engine.engine import Engine
 from headrace.formats.open import open_checkpoint
 from headrace.request import Finish, Request, Sampling, Token
 from headrace.settings import Settings
-from tests.conformance.check import divergence
+from tests.conformance.check import divergence as divergence
 
 CONFORMANCE = Path(__file__).parents[1] / "conformance"
 GREEDY = Sampling(temperature=0)
 # "kernels" is the card if there is one, and else the emulator.
 ON_CARD = pytest.param("kernels", marks=pytest.mark.gpu)
-
-__all__ = ["divergence"]
 
 
 def engine_for(model, backend="float32", **settings):

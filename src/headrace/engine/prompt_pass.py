@@ -117,7 +117,10 @@ class PromptPass:
         """Move what the layer's second half needs out of the piece's scratch."""
 
         def kept(buffer: Tensor, values: Tensor) -> Tensor:
-            self.ops.call(Tensor.copy_, buffer[rows], values)
+            if values.dim() > 1:
+                self.ops.dense.move(buffer[rows], values)
+            else:
+                self.ops.call(Tensor.copy_, buffer[rows], values)  # a column of the router's logits
             return buffer[rows]
 
         weights = kept(self._weights, routed.weights) if isinstance(routed.weights, Tensor) else routed.weights

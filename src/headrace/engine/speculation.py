@@ -81,4 +81,4 @@ def repeated(tokens: NDArray[np.int32], most: int) -> list[int]:
         if not len(longer):
             break
         ends, length = longer, length + 1
-    return tokens[ends[-1] + 1 :][:most].tolist() if length >= SHORTEST_MATCH else []
+    return np.resize(tokens[ends[-1] + 1 :][:most], most).tolist() if length >= SHORTEST_MATCH else []

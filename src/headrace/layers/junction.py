@@ -29,8 +29,8 @@ class HyperConnection:
         streams, rank = (loader.checkpoint.integer(f"hyper_connection.{key}") for key in ("count", "low_rank"))
         if not 0 < streams <= 8 or not 0 < rank <= 704 or rank % 8:
             raise ModelFileError(
-                f"{loader.checkpoint.path}: headrace cannot run hyper-connections of {streams} streams and rank {rank}. "
-                "It takes up to 8 streams, and a rank of up to 704 that is a multiple of 8"
+                f"{loader.checkpoint.path}: headrace cannot run hyper-connections of {streams} streams and rank "
+                f"{rank}. It takes up to 8 streams, and a rank of up to 704 that is a multiple of 8"
             )
         wide = streams * loader.width
         down = {f"{name}_down": rank} | ({f"{name}_inject": streams} if injects else {})

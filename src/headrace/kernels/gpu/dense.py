@@ -18,7 +18,7 @@ MATVEC = CudaKernel("matvec.cu", "dense")
 PROJECT = CudaKernel("exact.cu", "project")
 
 EXPANDED_VALUES = 48 << 20  # at a time, which bounds scratch
-PROJECT_TILES = {"TILE_TOKENS": 128, "TILE_ROWS": 128, "TILE_COLUMNS": 64, "num_warps": 8, "num_stages": 3}
+PROJECT_TILES = {"TILE_TOKENS": 128, "TILE_ROWS": 128, "TILE_COLUMNS": 32, "num_warps": 8, "num_stages": 4}
 SMALL_PROJECT_TILES = {"TILE_TOKENS": 64, "TILE_ROWS": 64, "TILE_COLUMNS": 32, "num_warps": 4, "num_stages": 3}
 
 
@@ -144,5 +144,6 @@ class DecodeDense(CardDense):
             GATED=len(parts) == 2,
             COLUMNS=first.columns,
             WARPS=shape.warps,
+            BLOCKS=shape.blocks,
             Out="float" if out.dtype == torch.float32 else "u16",
         )

@@ -19,7 +19,8 @@ LOOK_UP = CudaKernel("routing.cu", "look_up")
 GROUPED = CudaKernel("grouped.cu", "grouped")
 ROUTED = CudaKernel("matvec.cu", "routed")
 
-TASK_BYTES = 40
+TASK_BYTES = 56
+GROUPED_TOGETHER = 16  # experts whose pairs one block sorts
 
 
 class CardExperts(Experts):
@@ -40,7 +41,8 @@ class CardExperts(Experts):
         groups = Groups(
             self.scratch.empty(count, dtype=torch.int32), self.scratch.empty(experts + 1, dtype=torch.int32)
         )
-        self.launcher.cuda(GROUP, (1,), 1024, routing.experts, groups.pairs, groups.starts, count, EXPERTS=experts)
+        args = (routing.experts, groups.pairs, groups.starts, count, experts)
+        self.launcher.cuda(GROUP, (experts // GROUPED_TOGETHER + 1,), 1024, *args, OWN=GROUPED_TOGETHER)
         return groups
 
     def multiply(self, x: Tensor, groups: Groups, layout: BlobLayout, table: Tensor, span: range, out: Tensor) -> None:
@@ -78,6 +80,7 @@ class CardExperts(Experts):
             *(directory.homes, directory.gain, directory.tallies[shelf.layer], count, shelf.base),
             *(shelf.owned.start, shelf.owned.stop, shelf.slots.start, shelf.slots.stop),
             EXPERTS=shelf.experts,
+            CHOICES=out.shape[1],
         )
 
         def product(inputs: Tensor, blocks: tuple[BlockType, ...], offsets: tuple[int, ...], result: Tensor) -> None:
@@ -87,10 +90,11 @@ class CardExperts(Experts):
                 (result.shape[-1] // 16, count),
                 32 * shape.warps,
                 *(inputs, tasks, self.books[blocks[0]], self.books[blocks[-1]], result),
-                *(offsets[0], offsets[-1], out.shape[1]),
+                *(offsets[0], offsets[-1]),
                 shared=shape.shared,
                 **_product_constants(blocks, inputs),
                 WARPS=shape.warps,
+                BLOCKS=shape.blocks,
             )
 
         hidden = self.scratch.empty(count, layout.hidden, dtype=torch.float16)

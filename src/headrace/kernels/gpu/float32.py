@@ -97,7 +97,7 @@ class Float32Dense(Dense):
     def move(self, to: Tensor, source: Tensor) -> None:
         edges = (to.nbytes, to.storage_offset() * to.itemsize, source.storage_offset() * source.itemsize)
         word, size = ("u32", 4) if any(edge % 16 for edge in edges) else ("uint4", 16)
-        grid = (min(MOVE_BLOCKS, triton.cdiv(to.nbytes, 512 * size)),)
+        grid = (min(MOVE_BLOCKS * (1 if to.device != source.device else 32), triton.cdiv(to.nbytes, 512 * size)),)
         self.launcher.cuda(MOVE, grid, 512, to, source, to.nbytes // size, Word=word)
 
     def expand(self, weights: Packed) -> Tensor:

@@ -10,15 +10,15 @@ struct Work {
   static constexpr int STAGE_BYTES = First::BYTES + Second::BYTES, INPUT_BYTES = TOKENS * STEP * 2;
   static constexpr int WARP_ROWS = GATED ? 16 : 32, TILES = (ROWS + WARPS * WARP_ROWS - 1) / (WARPS * WARP_ROWS);
 
-  const Books<A, B>& books;
+  const Books<A, B, 32 * WARPS>& books;
   const u8 *first, *second;  // this warp's tiles
   const u16* x;
   const int *pairs, *inputs;  // in shared memory: each token's row of the output and of x
   int count, row;
 
-  MEMBER u8* staged_inputs(int step) { return dynamic_shared() + Books<A, B>::BYTES + step % 2 * INPUT_BYTES; }
+  MEMBER u8* staged_inputs(int step) { return dynamic_shared() + Books<A, B, 32 * WARPS>::BYTES + step % 2 * INPUT_BYTES; }
   MEMBER u8* staged_weights(int slice) {
-    return dynamic_shared() + Books<A, B>::BYTES + 2 * INPUT_BYTES + (threadIdx.x / 32 * 2 + slice % 2) * STAGE_BYTES;
+    return dynamic_shared() + Books<A, B, 32 * WARPS>::BYTES + 2 * INPUT_BYTES + (threadIdx.x / 32 * 2 + slice % 2) * STAGE_BYTES;
   }
   // Where a token's 16-byte chunk lies, so that neither the copies nor the fragments' reads meet in a bank.
   MEMBER u32 place(u32 token, u32 chunk) { return token * STEP * 2 + 16 * (chunk ^ (chunk / 8 * 2) ^ (token % 2)); }
@@ -86,7 +86,7 @@ grouped(const u16* x, const int* pairs, const int* starts, const i64* table, con
         const u32* second_book, u16* out, int* tickets, int begin, int end, int choices) {
   typedef Work<A, B, GATED, COLUMNS, ROWS, WARPS, TOKENS> W;
   __shared__ int ticket, expert, offset, count, own_pairs[TOKENS], own_inputs[TOKENS];
-  Books<A, B> books(dynamic_shared(), first_book, second_book);
+  Books<A, B, 32 * WARPS> books(dynamic_shared(), first_book, second_book);
   wait_for_inputs();
   int first_run = starts[begin] / TOKENS + begin, total = (starts[end] / TOKENS + end - first_run) * W::TILES;
   for (;;) {

@@ -8,69 +8,73 @@
 template <class A, class B, bool GATED, int COLUMNS, int WARPS>
 struct Product {
   static constexpr int SLICE = SLICE_OF<A, B>, SLICES = (COLUMNS + SLICE - 1) / SLICE;
-  static constexpr int BUFFERS = SLICES > WARPS ? 2 : 1;
+  static constexpr int TURNS = (SLICES + WARPS - 1) / WARPS, BUFFERS = TURNS > 1 ? 2 : 1;
   typedef Tile<A, COLUMNS, SLICE> First;
   typedef Tile<B, COLUMNS, SLICE> Second;
   static constexpr int STAGE_BYTES = First::BYTES + GATED * Second::BYTES;
 
-  Books<A, B> books;
+  Books<A, B, 32 * WARPS> books;
   const u8 *first, *second;
   int rows;
 
-  __device__ __forceinline__ u8* buffer(int slice) const {
-    return dynamic_shared() + Books<A, B>::BYTES + slice % (BUFFERS * WARPS) * STAGE_BYTES;
+  MEMBER u8* buffer(u32 turn) {
+    return dynamic_shared() + Books<A, B, 32 * WARPS>::BYTES + (turn % BUFFERS * WARPS + threadIdx.x / 32) * STAGE_BYTES;
   }
 
-  __device__ __forceinline__ void stage(int slice) const {
-    if (slice >= SLICES) return;
-    First::stage(buffer(slice), first, rows, slice);
-    if (GATED) Second::stage(buffer(slice) + First::BYTES, second, rows, slice);
+  MEMBER bool has_slice(u32 turn) { return (turn + 1) * WARPS <= SLICES || turn * WARPS + threadIdx.x / 32 < SLICES; }
+
+  __device__ __forceinline__ void stage(u32 turn) const {
+    if (!has_slice(turn)) return;
+    First::stage(buffer(turn), first, rows, turn * WARPS + threadIdx.x / 32);
+    if (GATED) Second::stage(buffer(turn) + First::BYTES, second, rows, turn * WARPS + threadIdx.x / 32);
   }
 
   __device__ __forceinline__ void begin() const {
-    for (int i = 0; i < BUFFERS; i++) stage(threadIdx.x / 32 + i * WARPS);
+#pragma unroll
+    for (int turn = 0; turn < BUFFERS; turn++) stage(turn);
   }
 
-  // x is the row of token lane / 4, or null. Calls write(token, row of the tile, value).
+  // x is the row of token lane / 4, or any row past the last token. Calls write(token, row of the tile, value).
   template <class Write>
   __device__ __forceinline__ void finish(const u16* x, int tokens, Write write) const {
     __shared__ float sums[1 + GATED][WARPS][8][16];
-    int warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
+    u32 warp = threadIdx.x / 32, g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     float c[2][4] = {};
-    for (int slice = warp; slice < SLICES; slice += WARPS) {
-      uint4 inputs[SLICE / STEP][4];
-#pragma unroll
-      for (int i = 0; i < SLICE / 32; i++) {
-        int column = slice * SLICE + i / 4 * STEP + 32 * t + i % 4 * 8;
-        inputs[i / 4][i % 4] = x && column < COLUMNS ? *(const uint4*)(x + column) : uint4{0, 0, 0, 0};
-      }
+#pragma unroll 1
+    for (u32 turn = 0; turn < TURNS && has_slice(turn); turn++) {
+      u32 slice = turn * WARPS + warp;
+      auto input = [&](int i) {
+        u32 own = slice * SLICE + 32 * t, more = i / 4 * STEP + i % 4 * 8;
+        return COLUMNS % SLICE == 0 || own + more < COLUMNS ? *(const uint4*)(x + own + more) : uint4{0, 0, 0, 0};
+      };
+      uint4 first_input = input(0);
       await_copies();
-      if (slice == warp) __syncthreads();
+      if (turn == 0) __syncthreads();
       else __syncwarp();
 #pragma unroll
       for (int i = 0; i < SLICE / 32; i++) {
-        First::fragment(buffer(slice), slice, i / 4, i % 4, books.first).times(inputs[i / 4][i % 4], c[0]);
-        if (GATED)
-          Second::fragment(buffer(slice) + First::BYTES, slice, i / 4, i % 4, books.second)
-              .times(inputs[i / 4][i % 4], c[1]);
+        uint4 values = i ? input(i) : first_input;
+        First::fragment(buffer(turn), slice, i / 4, i % 4, books.first).times(values, c[0]);
+        if (GATED) Second::fragment(buffer(turn) + First::BYTES, slice, i / 4, i % 4, books.second).times(values, c[1]);
       }
-      if (SLICES > BUFFERS * WARPS) __syncwarp(), stage(slice + BUFFERS * WARPS);
+      if (TURNS > BUFFERS) __syncwarp(), stage(turn + BUFFERS);
     }
 #pragma unroll
     for (int i = 0; i < 4 + 4 * GATED; i++) sums[i / 4][warp][2 * t + i % 2][2 * g + i % 4 / 2] = c[i / 4][i % 4];
     __syncthreads();
-    for (int i = threadIdx.x; i < 16 * tokens; i += 32 * WARPS) {
+#pragma unroll 1
+    for (u32 i = threadIdx.x; i < 16 * tokens; i += 32 * WARPS) {
       float total[2] = {};
 #pragma unroll
       for (int w = 0; w < WARPS * (1 + GATED); w++) total[w / WARPS] += sums[w / WARPS][w % WARPS][i / 16][i % 16];
-      if (i % 16 < rows) write(i / 16, i % 16, GATED ? silu(total[0] / LIFT) * (total[1] / LIFT) : total[0] / LIFT);
+      if (int(i % 16) < rows) write(i / 16, i % 16, GATED ? silu(total[0] / LIFT) * (total[1] / LIFT) : total[0] / LIFT);
     }
   }
 };
 
 // Grid: tiles of 16 rows, runs of 8 tokens.
-template <class A, class B, bool GATED, int COLUMNS, int WARPS, class Out>
-__global__ void __launch_bounds__(32 * WARPS)
+template <class A, class B, bool GATED, int COLUMNS, int WARPS, int BLOCKS, class Out>
+__global__ void __launch_bounds__(32 * WARPS, BLOCKS)
 dense(const u16* x, const u8* first, const u8* second, const u32* first_book, const u32* second_book, Out* out,
       int tokens, int rows, int out_stride) {
   typedef Product<A, B, GATED, COLUMNS, WARPS> P;
@@ -79,8 +83,8 @@ dense(const u16* x, const u8* first, const u8* second, const u32* first_book, co
                second + row * P::Second::ROW, rows - (int)row};
   product.begin();
   wait_for_inputs();
-  int base = 8 * blockIdx.y, token = base + threadIdx.x % 32 / 4;
-  product.finish(token < tokens ? x + token * COLUMNS : nullptr, min(tokens - base, 8),
+  int base = 8 * blockIdx.y, token = min(base + int(threadIdx.x % 32 / 4), tokens - 1);
+  product.finish(x + token * COLUMNS, min(tokens - base, 8),
                  [&](int i, int r, float y) { store(out + (i64)(base + i) * out_stride + row + r, y); });
 }
 
@@ -89,6 +93,7 @@ dense(const u16* x, const u8* first, const u8* second, const u32* first_book, co
 DEVICE void fetch(const Task& task, int offset, int nbytes) {
   const uint4* from = global_at<const uint4>(task.source + offset);
   uint4* to = global_at<uint4>(task.address + offset);
+#pragma unroll 1
   for (int base = threadIdx.x; base < nbytes / 16; base += 4 * blockDim.x) {
     uint4 chunks[4];
 #pragma unroll
@@ -102,10 +107,10 @@ DEVICE void fetch(const Task& task, int offset, int nbytes) {
 
 // Grid: tiles of 16 rows, tasks. The gated product follows the look-up, and reads a row of x per token. The down
 // product follows the gated one and reads a row per pair; the tasks are final by the time that it starts.
-template <class A, class B, bool GATED, int COLUMNS, int WARPS>
-__global__ void __launch_bounds__(32 * WARPS)
+template <class A, class B, bool GATED, int COLUMNS, int WARPS, int BLOCKS>
+__global__ void __launch_bounds__(32 * WARPS, BLOCKS)
 routed(const u16* x, const Task* tasks, const u32* first_book, const u32* second_book, u16* out, int first_offset,
-       int second_offset, int choices) {
+       int second_offset) {
   typedef Product<A, B, GATED, COLUMNS, WARPS> P;
   if (GATED) wait_for_inputs();
   const Task& task = tasks[blockIdx.y];
@@ -124,7 +129,7 @@ routed(const u16* x, const Task* tasks, const u32* first_book, const u32* second
     __syncthreads();
   }
   product.begin();
-  const u16* mine = g < count ? x + task.pairs[g] / (GATED ? choices : 1) * COLUMNS : nullptr;
+  const u16* mine = x + (GATED ? task.tokens : task.pairs)[min(g, count - 1)] * COLUMNS;
   if (!GATED) wait_for_inputs();
   product.finish(mine, count, [&](int i, int r, float y) {
     store(out + (task.pairs[i] * gridDim.x + blockIdx.x) * 16 + r, y);

@@ -19,6 +19,7 @@ JOIN_PREVIOUS = CudaKernel("rows.cu", "join_previous")
 BLEND = CudaKernel("exact.cu", "blend")
 
 BLEND_TILES = {"TILE_TOKENS": 128, "TILE_CHANNELS": 32, "TILE_RANK": 64, "num_warps": 8, "num_stages": 2}
+BLEND_TILES["maxnreg"] = 128  # two blocks a processor: one multiplies while the other reads the streams
 SMALL_BLEND_TILES = {"TILE_TOKENS": 64, "TILE_CHANNELS": 16, "TILE_RANK": 32, "num_warps": 4, "num_stages": 2}
 
 

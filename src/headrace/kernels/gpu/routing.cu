@@ -30,38 +30,42 @@ __global__ void route(const float* logits, int* experts, float* weights, int tok
   if (lane < CHOICES) experts[token * CHOICES + lane] = mine, weights[token * CHOICES + lane] = weight / total;
 }
 
-// A counting sort by one block.
-template <int EXPERTS>
-__global__ void group(const int* experts, int* pairs, int* starts, int count) {
-  __shared__ int counts[EXPERTS], next[EXPERTS];
+// A counting sort. Each block reads all the pairs, and places those of its OWN experts.
+template <int OWN>
+__global__ void group(const int* experts, int* pairs, int* starts, int count, int expert_count) {
+  __shared__ int counts[OWN + 1], next[OWN];  // counts[0] is for all the experts before
   wait_for_inputs();
-  for (int e = threadIdx.x; e < EXPERTS; e += blockDim.x) counts[e] = 0;
+  if (threadIdx.x <= OWN) counts[threadIdx.x] = 0;
   __syncthreads();
+  int first = blockIdx.x * OWN, before = 0;
   auto for_each_pair = [&](auto visit) {
-    for (int base = threadIdx.x; base < count; base += 8 * blockDim.x) {
-      int chosen[8];
+    for (int base = threadIdx.x; base < count; base += 16 * blockDim.x) {
+      int chosen[16];
 #pragma unroll
-      for (int i = 0; i < 8; i++) chosen[i] = base + i * (int)blockDim.x < count ? experts[base + i * blockDim.x] : -1;
+      for (int i = 0; i < 16; i++)
+        chosen[i] = base + i * (int)blockDim.x < count ? experts[base + i * blockDim.x] - first : OWN;
 #pragma unroll
-      for (int i = 0; i < 8; i++)
-        if (chosen[i] >= 0) visit(base + i * blockDim.x, chosen[i]);
+      for (int i = 0; i < 16; i++) {
+        before += chosen[i] < 0;
+        if ((u32)chosen[i] < OWN) visit(base + i * blockDim.x, chosen[i]);
+      }
     }
-    __syncthreads();
   };
-  for_each_pair([&](int pair, int expert) { atomicAdd(&counts[expert], 1); });
-  for (int e = threadIdx.x; e <= EXPERTS; e += blockDim.x) {
-    int before = 0;
-    for (int i = 0; i < e; i++) before += counts[i];
-    starts[e] = before;
-    if (e < EXPERTS) next[e] = before;
+  for_each_pair([&](int pair, int own) { atomicAdd(&counts[own + 1], 1); });
+  atomicAdd(&counts[0], before);
+  __syncthreads();
+  if (threadIdx.x < OWN && first + threadIdx.x <= expert_count) {
+    int start = 0;
+    for (int i = 0; i <= threadIdx.x; i++) start += counts[i];
+    starts[first + threadIdx.x] = next[threadIdx.x] = start;
   }
   __syncthreads();
-  for_each_pair([&](int pair, int expert) { pairs[atomicAdd(&next[expert], 1)] = pair; });
+  for_each_pair([&](int pair, int own) { pairs[atomicAdd(&next[own], 1)] = pair; });
 }
 
 // One block, with a thread for each pair at least. It does what `admit` in the reference does, for the experts
 // [begin, end) of the layer whose first expert is number `base`, and writes a task for each run of up to 8 pairs.
-template <int EXPERTS>
+template <int EXPERTS, int CHOICES>
 __global__ void look_up(const int* experts, Task* tasks, int* slots, int* owners, float* scores, const i64* addresses,
                         const i64* homes, const float* gain, i64* tallies, int count, int base, int begin, int end,
                         int first_slot, int end_slot) {
@@ -79,11 +83,13 @@ __global__ void look_up(const int* experts, Task* tasks, int* slots, int* owners
 
   int earlier = 0, own = 0;
   if (expert >= 0) {
-    for (int i = 0; i < pair; i++) earlier += chosen[i] == expert;
-    for (int i = pair; i < count; i++) {
-      if (chosen[i] != expert) continue;
-      if (earlier % 8 == 0 && own < 8) tasks[pair].pairs[own] = i;
-      own++;
+    // A token has an expert once at most.
+    for (int token = 0; token * CHOICES < count; token++) {
+      int found = -1;
+#pragma unroll
+      for (int j = 0; j < CHOICES; j++) found = chosen[token * CHOICES + j] == expert ? token * CHOICES + j : found;
+      if (found >= pair && own++ < 8) tasks[pair].pairs[own - 1] = found, tasks[pair].tokens[own - 1] = token;
+      earlier += found >= 0 && found < pair;
     }
     if (!earlier) {
       uses[expert] = own, slot_of[expert] = slot, scores[base + expert] = score + step_gain * own;

@@ -25,18 +25,22 @@ struct Tile {
   static constexpr int CHUNKS = (SLICE_BYTES + 16 - F::ALIGN + 15) / 16, PITCH = 16 * (CHUNKS | 1), BYTES = 16 * PITCH;
 
   // `first` is the tile's first row, and `rows` of its rows exist. Nothing past their last 16 bytes is read.
-  MEMBER void stage(u8* to, const u8* first, int rows, int slice) {
+  MEMBER void stage(u8* to, const u8* first, int rows, u32 slice) {
+    u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 #pragma unroll
-    for (int base = 0; base < 16 * CHUNKS; base += 32) {
-      u32 i = base + threadIdx.x % 32, row = i / CHUNKS, chunk = i % CHUNKS;
-      u32 from = ((row * ROW + slice * SLICE_BYTES) & ~15) + 16 * chunk;
-      if ((int)row < min(rows, 16) && from < (row + 1) * ROW)
-        copy_async(to + (row % 2 * 8 + row / 2) * PITCH + 16 * chunk, first + from);
+    for (int odd = 0; odd < 2; odd++) {
+      u32 row = 2 * g + odd, start = ((row * ROW + slice * SLICE_BYTES) & ~15) + 16 * t;
+      int left = (int)row < rows ? min(int((row + 1) * ROW - start), 16 * (CHUNKS - (int)t)) : 0;
+      u8* into = to + (8 * odd + g) * PITCH + 16 * t;
+      const u8* from = first + start;
+#pragma unroll
+      for (int at = 0; at < 16 * CHUNKS; at += 64)
+        if (at < left) copy_async(into + at, from + at);
     }
   }
 
   // Past the row's end a lane repeats the step's first columns, so the right operand must be zero there.
-  MEMBER Fragment fragment(const u8* staged, int slice, int step, int j, const u32* book) {
+  MEMBER Fragment fragment(const u8* staged, u32 slice, u32 step, u32 j, const u32* book) {
     u32 g = threadIdx.x % 32 / 4, sub = 4 * step + threadIdx.x % 4;
     if (COLUMNS % STEP && slice * SLICE + 32 * sub >= COLUMNS) sub = 4 * step;
     u32 skew = 2 * g * ROW + slice * SLICE_BYTES;
@@ -49,7 +53,7 @@ template <class A, class B>
 constexpr int SLICE_OF = A::VALUES > STEP || B::VALUES > STEP ? 2 * STEP : STEP;
 
 // The codebooks of two types in shared memory, there after await_copies() and a barrier. Equal types share one.
-template <class A, class B>
+template <class A, class B, int THREADS>
 struct Books {
   static constexpr bool SAME = A::SIZE == B::SIZE && A::BOOK_WORDS == B::BOOK_WORDS;
   static constexpr int BYTES = 4 * (A::BOOK_WORDS + (SAME ? 0 : B::BOOK_WORDS));
@@ -57,7 +61,9 @@ struct Books {
 
   __device__ __forceinline__ Books(u8* to, const u32* a, const u32* b) {
     first = (const u32*)to, second = SAME ? first : first + A::BOOK_WORDS;
-    for (int i = 4 * threadIdx.x; i < BYTES / 4; i += 4 * blockDim.x)
-      copy_async(to + 4 * i, i < A::BOOK_WORDS ? a + i : b + (i - A::BOOK_WORDS));
+#pragma unroll
+    for (int base = 0; base < BYTES / 4; base += 4 * THREADS)
+      if (u32 i = base + 4 * threadIdx.x; i < BYTES / 4)
+        copy_async(to + 4 * i, SAME || i < A::BOOK_WORDS ? a + i : b + (i - A::BOOK_WORDS));
   }
 };

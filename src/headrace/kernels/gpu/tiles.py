@@ -10,6 +10,7 @@ from headrace.kernels.gpu.launcher import Card
 
 STEP = 128  # columns
 MAX_MATVEC_WARPS = 12
+RESIDENT_WARPS = 40
 
 
 @dataclass(frozen=True)
@@ -17,6 +18,11 @@ class Shape:
     warps: int
     shared: int  # dynamic, in bytes
     tokens: int = 8
+
+    @property
+    def blocks(self) -> int:
+        """How many a processor should hold at once. That caps their registers, so that loads overlap decoding."""
+        return max(1, RESIDENT_WARPS // self.warps)
 
 
 def slice_of(*blocks: BlockType) -> int:

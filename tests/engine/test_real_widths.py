@@ -1,0 +1,87 @@
+"""The stand-in's flat form, where every block moves the logits."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from headrace.kernels.gpu.experts import CardExperts
+from tests.engine.support import Reply, divergence, engine_for, generate, logits_of
+
+pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("standin")]
+
+STANDIN = Path(__file__).parents[2] / "benchmarks" / "standin.py"
+TOKENS = list(range(5000, 7400))
+GIB = 1 << 30
+SETTINGS = {"context": 16384, "vram": 6 * GIB, "spec": 0}
+
+
+@pytest.fixture(scope="module")
+def model():
+    folder = Path(tempfile.mkdtemp(dir="/dev/shm"))
+    command = [
+        sys.executable,
+        STANDIN,
+        folder / "flat.gguf",
+        "--flat",
+        "--layers",
+        "4",
+        "--mtp",
+        folder / "mtp-flat.gguf",
+    ]
+    subprocess.run(command, check=True)
+    yield folder / "flat.gguf"
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def exact(model):
+    with engine_for(model, "card float32", **SETTINGS) as engine:
+        return logits_of(engine, TOKENS, last=128)
+
+
+@pytest.mark.parametrize("path", ["prompt", "decode"])
+def test_the_default_path_is_close_to_float32(model, exact, path):
+    with engine_for(model, "kernels", **SETTINGS) as engine:
+        kl = np.median(divergence(exact, logits_of(engine, TOKENS, path, last=128)))
+    print(f"median KL, {path} path: {kl:.1e}")
+    assert kl < 2e-3
+
+
+def test_the_limit_catches_one_missing_expert(model, exact, monkeypatch):
+    route = CardExperts.route
+
+    def without_the_last(self, logits, out):
+        route(self, logits, out)
+        self.launcher.call(out.weights[:, -1].zero_)
+
+    monkeypatch.setattr(CardExperts, "route", without_the_last)
+    with engine_for(model, "kernels", **SETTINGS) as engine:
+        kl = np.median(divergence(exact, logits_of(engine, TOKENS, last=128)))
+    print(f"median KL without one expert: {kl:.1e}")
+    assert kl > 2e-3
+
+
+def test_the_same_bits_whatever_the_memory(model):
+    prompt, results = list(range(9000, 19000)), []
+    for settings in ({"vram": 12 * GIB}, {"expert_cache": 300 << 20, "chunk": 4096, "kv_resident": 1024}):
+        with engine_for(model, "kernels", **SETTINGS | settings) as engine:
+            for _ in range(2):
+                results.append((logits_of(engine, prompt, last=8), generate(engine, prompt, 24, top_logprobs=2).scored))
+                generate(engine, TOKENS, 24)
+    assert all(np.array_equal(logits, results[0][0]) and scored == results[0][1] for logits, scored in results)
+
+
+def test_four_requests_with_and_without_drafts_get_the_text_they_get_alone(model):
+    prompts = [list(range(20000 * i, 20000 * i + 700 * i)) for i in range(1, 5)]
+    with engine_for(model, "kernels", **SETTINGS) as engine:
+        alone = [generate(engine, prompt, 64).tokens for prompt in prompts]
+    for spec in (0, 3):
+        with engine_for(model, "kernels", **SETTINGS | {"parallel": 4, "spec": spec}) as engine:
+            replies = [reply.wait() for reply in [Reply(engine, prompt, 64) for prompt in prompts]]
+        assert [reply.tokens for reply in replies] == alone
+        assert all((reply.finish.drafted > 0) == (spec > 0) for reply in replies)

@@ -1,0 +1,59 @@
+"""python -m tests.kernels.compile_all ARCH"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import triton
+
+from benchmarks import standin
+from headrace.engine.plan import make_plan
+from headrace.formats.blocks import BLOCK_TYPES
+from headrace.formats.checkpoint import Checkpoint, Extent, StoredTensor
+from headrace.kernels.gpu.compiler import compile_variant
+from headrace.kernels.gpu.launcher import Card
+from headrace.settings import Settings
+
+CUOBJDUMP = Path(triton.__file__).parent / "backends/nvidia/bin/cuobjdump"
+
+
+def headers(mix, layers):
+    """The stand-in's, with an MTP head, and no file behind them."""
+    mix = standin.MIXES[mix]
+    tensors = [*standin.draft_tensors(None, mix, layers, 0.7), *standin.model_tensors(None, mix, layers, False)]
+    stored = {
+        t.name: StoredTensor(t.name, t.shape, BLOCK_TYPES[t.type], (Extent(Path("absent"), 0, t.nbytes),))
+        for t in tensors
+    }
+    keys = standin.metadata(layers, False) | standin.metadata(layers, True)
+    keys = {key: value.tolist() if hasattr(value, "tolist") else value for key, value in keys.items()}
+    return Checkpoint("stand-in", Path("absent"), keys, stored)
+
+
+def static_shared_bytes(binary):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.image)
+        file.flush()
+        usage = subprocess.check_output([CUOBJDUMP, "-res-usage", file.name], text=True)
+    return int(re.search(rf"{binary.name}:\s.*SHARED:(\d+)", usage)[1])
+
+
+def main(arch):
+    """The two mixes take turns over the cards, and the one with least shared memory gets both."""
+    card, variants = Card(arch, 46, has_bf16=arch >= 80), {}
+    mixes = {75: ["iq2_xs", "q4_k_xl"], 80: ["q4_k_xl"], 89: ["q4_k_xl"]}.get(arch, ["iq2_xs"])
+    for mix in mixes:
+        settings = Settings(device="cpu", kv="int8" if mix == "q4_k_xl" else None, context=262144)
+        variants |= make_plan(headers(mix, 4), settings, card).rehearsal.launcher.variants
+    for variant, dynamic in variants.items():
+        binary = compile_variant(variant, arch)
+        reserved = 1024 * (arch >= 90)  # which these cards count as the kernel's own
+        shared = max(dynamic, binary.shared_bytes) + static_shared_bytes(binary) - reserved
+        assert shared <= card.shared_bytes, f"{binary.name} {variant.constants} takes {shared} bytes"
+    print(len(variants), "variants")
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))
