@@ -122,6 +122,7 @@ def anonymous_memory(nbytes: int, huge_pages: bool) -> mmap.mmap:
     """Zeroed, and taken from the machine only where touched. Huge pages make pinning ten times as fast."""
     memory = mmap.mmap(-1, max(nbytes, 1), mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000))
     if huge_pages:
+        memory.madvise(mmap.MADV_DONTFORK)  # a child's copy-on-write would part pinned pages from the card
         with suppress(OSError):
             memory.madvise(mmap.MADV_HUGEPAGE)
     return memory

@@ -66,7 +66,7 @@ class Engine:
 
     def _warm_up(self) -> None:
         """cuBLAS and PyTorch load their kernels on first use."""
-        tokens = np.zeros(min(self.context, self.plan.choices.sub_chunk, 256), np.int32)
+        tokens = [0] * min(self.context, self.plan.choices.sub_chunk, 256)
         with self._scratch_history(tokens) as history:
             reader = self._scheduler.reader
             with reader.open(history, reader.next_loan(history, len(tokens)), (), shared=False) as reading:

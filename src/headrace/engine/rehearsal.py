@@ -92,10 +92,8 @@ class Rehearsal:
         mixture, stored = new_mixture(ops, x, routing), self.network.experts[layer]
         assert isinstance(ops.experts, CardExperts)
         shelf = Shelf(layer, stored.count, stored.layout, range(0), range(0))
-        with ops.scratch.scope():
-            ops.experts.fetch_and_multiply(x, routing, self.resident.directory, shelf, mixture.rows)
-        with ops.scratch.scope():
-            self._multiply(ops, layer, x, routing, mixture)  # if the host has to run the look-ups
+        ops.experts.fetch_and_multiply(x, routing, self.resident.directory, shelf, mixture.rows)
+        self._multiply(ops, layer, x, routing, mixture)  # if the host has to run the look-ups
         return mixture
 
     def offer(self, ops: Ops, layer: int, x: Tensor, routing: Routing, rows: slice) -> None:

@@ -144,7 +144,7 @@ class Cache:
 
     def fill(self) -> list[tuple[int, int, int]]:
         """Give the free slots to the best experts outside. Returns the (address, layer, expert) to copy."""
-        copies = []
+        copies: list[tuple[int, int, int]] = []
         for span in dict.fromkeys(shelf.slots for shelf in self.shelves):
             free = span.start + np.flatnonzero(self.owners[span.start : span.stop] == FREE)
             if not len(free):

@@ -100,7 +100,7 @@ class CachingLane(Lane):
         self._batches: dict[int, list[Batch]] = {}
         self._unsettled = True
         shape = (2, len(self.layers), self.layers[0].count, 4)  # for passes and steps; a row is padded to 16 bytes
-        self._tables = HostBuffer.for_device(8 * int(np.prod(shape)), stream)
+        self._pinned_tables = HostBuffer.for_device(8 * int(np.prod(shape)), stream)
 
     @property
     def lowest_ceiling(self) -> int:
@@ -195,11 +195,11 @@ class CachingLane(Lane):
         count = len(addresses)
         start = (use * len(self.layers) + layer) * count * 4
         part = slice(start, start + 3 * count)
-        self._tables.host.view(torch.int64).numpy()[part] = (
+        self._pinned_tables.host.view(torch.int64).numpy()[part] = (
             addresses[:, None] + self.layers[layer].layout.offsets
         ).ravel()
         table = ops.scratch.empty(count, 3, dtype=torch.int64)
-        ops.dense.move(table, self._tables.mapped.view(torch.int64)[part].view(count, 3))
+        ops.dense.move(table, self._pinned_tables.mapped.view(torch.int64)[part].view(count, 3))
         return table
 
     def _multiply(

@@ -1,7 +1,7 @@
 """Where a prompt's time goes. Each stream is a track of phases, each lasting until the next begins."""
 
 import json
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
@@ -26,7 +26,7 @@ class Timeline:
     def __init__(self) -> None:
         self.recording = False
         self.tokens = 0
-        self.seconds: Counter[tuple[str, str]] = Counter()  # by track and phase
+        self.seconds: defaultdict[tuple[str, str], float] = defaultdict(float)  # by track and phase
         self.nbytes: Counter[str] = Counter()  # by track
         self.spans: deque[Span] = deque(maxlen=KEPT_SPANS)
         self._marks: dict[str, list[tuple[Event, str | None, int]]] = {}

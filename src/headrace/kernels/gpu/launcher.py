@@ -138,7 +138,7 @@ class ArgumentCells:
         self.pointers = (ctypes.c_void_p * count)(*(ctypes.addressof(self.cells) + 8 * i for i in range(count)))
 
     def fill(self, args: tuple[Argument, ...]) -> int:
-        values = [
+        values: list[Any] = [
             a.data_ptr() if isinstance(a, Tensor) else _float_bits(a) if isinstance(a, float) else a or 0 for a in args
         ]
         self.cells[: len(args) + HIDDEN_ARGUMENTS] = values + [0] * HIDDEN_ARGUMENTS

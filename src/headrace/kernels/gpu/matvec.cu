@@ -90,9 +90,9 @@ dense(const u16* x, const u8* first, const u8* second, const u32* first_book, co
 
 // A missed expert crosses the link here, each block fetching the rows that it is about to use, so that the blocks of
 // cached experts compute meanwhile.
-DEVICE void fetch(const Task& task, int offset, int nbytes) {
-  const uint4* from = global_at<const uint4>(task.source + offset);
-  uint4* to = global_at<uint4>(task.address + offset);
+DEVICE void fetch(i64 address, i64 source, int offset, int nbytes) {
+  const uint4* from = global_at<const uint4>(source + offset);
+  uint4* to = global_at<uint4>(address + offset);
 #pragma unroll 1
   for (int base = threadIdx.x; base < nbytes / 16; base += 4 * blockDim.x) {
     uint4 chunks[4];
@@ -113,18 +113,19 @@ routed(const u16* x, const Task* tasks, const u32* first_book, const u32* second
        int second_offset) {
   typedef Product<A, B, GATED, COLUMNS, WARPS> P;
   if (GATED) wait_for_inputs();
-  const Task& task = tasks[blockIdx.y];
+  const volatile Task& task = tasks[blockIdx.y];  // before the wait, a plain load could see a stale line
+  i64 address = task.address, source = task.source;
   int count = task.count, g = threadIdx.x % 32 / 4;
   if (!count) {
     if (!GATED) wait_for_inputs();
     return;
   }
   first_offset += 16 * blockIdx.x * P::First::ROW, second_offset += 16 * blockIdx.x * P::Second::ROW;
-  const u8* blob = global_at<const u8>(task.address);
+  const u8* blob = global_at<const u8>(address);
   P product = {{dynamic_shared(), first_book, second_book}, blob + first_offset, blob + second_offset, 16};
-  if (task.source) {
-    fetch(task, first_offset, 16 * P::First::ROW);
-    if (GATED) fetch(task, second_offset, 16 * P::Second::ROW);
+  if (source) {
+    fetch(address, source, first_offset, 16 * P::First::ROW);
+    if (GATED) fetch(address, source, second_offset, 16 * P::Second::ROW);
     __threadfence();
     __syncthreads();
   }
@@ -132,6 +133,6 @@ routed(const u16* x, const Task* tasks, const u32* first_book, const u32* second
   const u16* mine = x + (GATED ? task.tokens : task.pairs)[min(g, count - 1)] * COLUMNS;
   if (!GATED) wait_for_inputs();
   product.finish(mine, count, [&](int i, int r, float y) {
-    store(out + (task.pairs[i] * gridDim.x + blockIdx.x) * 16 + r, y);
+    store(out + (tasks[blockIdx.y].pairs[i] * gridDim.x + blockIdx.x) * 16 + r, y);
   });
 }
