@@ -4,7 +4,7 @@ import gc
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from typing import Literal
 
@@ -26,6 +26,8 @@ from headrace.request import Event, Job, LaneStatus, Request, Sampling, Status
 from headrace.settings import Settings
 
 IDLE_S = 0.2  # without a request, before the cache takes back what prompts borrowed
+
+ScorePath = Literal["prompt", "decode"]
 
 log = logging.getLogger("headrace")
 
@@ -126,24 +128,26 @@ class Engine:
                 scheduler.report(generation, "error", error)
         scheduler.flush()
 
-    def score(
-        self, tokens: Sequence[int], *, path: Literal["prompt", "decode"] = "prompt", last: int | None = None
-    ) -> Iterator[Scored]:
-        """Runs on the caller's thread once no request is under way. Requests wait until it is exhausted or closed."""
+    def score(self, tokens: Sequence[int], *, path: ScorePath = "prompt", last: int | None = None) -> Iterator[Scored]:
+        """The logits and experts of the last positions, or of all."""
+        wanted = range(len(tokens))[-(last or len(tokens)) :]
+        with closing(self.trace(tokens, path, [wanted])) as runs:
+            yield from (Scored(run.logits, run.experts[-len(run.logits) :]) for run in runs if len(run.logits))
+
+    def trace(self, tokens: Sequence[int], path: ScorePath, wanted: Sequence[range]) -> Generator[Scored]:
+        """The experts of all positions, and the logits of those wanted.
+
+        Runs on the caller's thread once no request is under way. Requests wait until it is exhausted or closed.
+        """
         self._check_open()
         self._check(tokens)
         if len(tokens) > self.context:
             raise ContextOverflowError(len(tokens), self.context)
-        first = max(0, len(tokens) - (last or len(tokens)))
         with self._using_machine(), self._scratch_history(tokens) as history:
-            scheduler = self._scheduler
-            runs = (
-                by_prompt(scheduler.reader, history, first)
-                if path == "prompt"
-                else by_decode(scheduler.decoder, history, first)
-            )
-            with closing(runs):
-                yield from runs
+            if path == "prompt":
+                yield from by_prompt(self._scheduler.reader, history, wanted)
+            else:
+                yield from by_decode(self._scheduler.decoder, history, wanted)
 
     @contextmanager
     def _scratch_history(self, tokens: Sequence[int]) -> Iterator[History]:

@@ -51,7 +51,7 @@ class Machine:
 
     def _load(self, progress: Progress, launcher: Launcher | None) -> None:
         plan, choices = self.plan, self.choices
-        with pytorch_on_this_thread():  # on a busy machine, its workers make this 20 times slower
+        with pytorch_on_this_thread():  # on a busy machine, its workers make this many times slower
             fill(choices.checkpoint, partial(progress, "Quantizing"))
         self.arena = take_arena(plan.arena_bytes, choices.device, "--vram")
         if launcher is None and plan.rehearsal.launcher is not None:

@@ -3,7 +3,7 @@
 Dense steps run over pieces of at most a sub-chunk, which keeps their scratch small.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -99,12 +99,9 @@ class PromptPass:
                 mtp.follow(step, self.words[0, piece.words][part], self.residual[piece.rows][part])
             reached((mtp,), piece.end)
 
-    def logits(self, first: int) -> Iterator[Tensor]:
-        """From that row on, a few rows at a time. Each lasts until the next is asked for."""
-        step = Step(self.ops, self.pieces[0].step.rows)
-        for start in range(first // SCORED_ROWS * SCORED_ROWS, len(self.x), SCORED_ROWS):
-            with self.ops.scratch.scope():
-                yield self.network.head(step, self.residual[start : start + SCORED_ROWS])[max(0, first - start) :]
+    def logits(self, first: int) -> Tensor:
+        """Of SCORED_ROWS rows from that one on."""
+        return self.network.head(Step(self.ops, self.pieces[0].step.rows), self.residual[first : first + SCORED_ROWS])
 
     def _ngram_rows(self, piece: Piece) -> Packed:
         table, size = self.network.ngram_table, self.network.ngram_bytes

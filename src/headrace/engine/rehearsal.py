@@ -70,7 +70,7 @@ class Rehearsal:
                     for index in distinct:
                         run.layer(index, lambda blocks, position: None)
                     run.follow(lambda blocks, position: None)
-                    list(run.logits(rows - 1))
+                    run.logits(0)
                     most = max(most, scratch.peak - base)
             self._piece_bytes[rows], rows = most, 4 * rows
 

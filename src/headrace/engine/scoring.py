@@ -1,6 +1,6 @@
 """Logits for given tokens, through the prompt path or through decode."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.engine.decoder import Decoder
+from headrace.engine.prompt_pass import SCORED_ROWS
 from headrace.engine.reader import Reader
 from headrace.engine.scheduler import NOT_FINITE_MESSAGE
 from headrace.engine.sequence import History
@@ -19,7 +20,7 @@ from headrace.errors import HeadraceError
 class Scored:
     """A run of consecutive positions."""
 
-    logits: NDArray[np.float32]  # [positions, vocabulary]
+    logits: NDArray[np.float32]  # [those of the positions that were wanted, vocabulary]
     experts: NDArray[np.int16]  # [positions, layers, K]
 
 
@@ -30,20 +31,23 @@ def _scored(logits: Tensor, experts: Tensor) -> Scored:
     return Scored(values, experts.cpu().numpy().astype(np.int16))
 
 
-def by_prompt(reader: Reader, history: History, first: int) -> Generator[Scored]:
+def by_prompt(reader: Reader, history: History, wanted: Sequence[range]) -> Generator[Scored]:
+    """The head takes rows on a grid, so that their bits do not depend on which are wanted."""
+    nothing = torch.empty(0, reader.network.vocab)
     while (start := history.seen) < history.length:
         with reader.open(history, reader.next_loan(history, history.length), (), shared=False) as reading:
-            run, row = reading.run, max(0, first - start)
-            chosen = [run.routing.experts[row:].to("cpu", copy=True) for _ in reading.layers(lambda blocks, at: None)]
-            experts, done = torch.stack(chosen, dim=1), 0
-            for logits in run.logits(row) if len(experts) else ():
-                yield _scored(logits, experts[done : done + len(logits)])
-                done += len(logits)
+            run = reading.run
+            chosen = [run.routing.experts.to("cpu", copy=True) for _ in reading.layers(lambda blocks, at: None)]
+            for index, experts in enumerate(torch.stack(chosen, dim=1).split(SCORED_ROWS)):
+                first = index * SCORED_ROWS
+                rows = [row for row in range(len(experts)) if any(start + first + row in span for span in wanted)]
+                with run.ops.scratch.scope():
+                    yield _scored(run.logits(first).cpu()[rows] if rows else nothing, experts)
 
 
-def by_decode(decoder: Decoder, history: History, first: int) -> Generator[Scored]:
+def by_decode(decoder: Decoder, history: History, wanted: Sequence[range]) -> Generator[Scored]:
     machine = decoder.machine
-    while history.seen < history.length:
+    while (position := history.seen) < history.length:
         (sampled,) = decoder.step([(history, [])], lambda: None)
-        if history.seen > first:
-            yield _scored(sampled.logits(0)[None], machine.resident.chosen[None, : len(machine.network.layers), 0])
+        logits = sampled.logits(0)[None][: any(position in span for span in wanted)]
+        yield _scored(logits, machine.resident.chosen[None, : len(machine.network.layers), 0])

@@ -1,0 +1,109 @@
+"""Every speed figure of docs/performance.md, through race.py on the stand-in. One line of JSON for each case.
+
+    python benchmarks/speed.py /dev/shm/standin [--only NAME ...] [--llama-server PATH] > results.jsonl
+
+The stand-ins are written to the folder one at a time, and need 42 GB there.
+"""
+
+import argparse
+import json
+import subprocess
+import sys
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+import standin
+
+PROMPTS = "512:1,3400:1,8192:512,32768:1"
+LAYERS = {"iq2_xs": 48, "q4_k_xl": 24}
+LLAMA = "-ngl all -fit off -fa on -np 1 -c 34816 -t 16 --cache-ram 0"
+
+
+@dataclass(frozen=True)
+class Race:
+    flags: str
+    cases: str = "8192:512"
+    repeat: int = 1
+    clients: int = 1
+    context: int = 34816
+    mix: str = "iq2_xs"
+
+
+RACES = {
+    "12GiB": Race("--vram 12GiB", PROMPTS, repeat=3),
+    "24GiB": Race("--vram 24GiB", PROMPTS),
+    "resident": Race("", PROMPTS, repeat=3),
+    "12GiB-mtp": Race("--vram 12GiB --mtp {folder}/drafts/0.7.gguf", PROMPTS),
+    "24GiB-mtp": Race("--vram 24GiB --mtp {folder}/drafts/0.7.gguf"),
+    "resident-mtp": Race("--mtp {folder}/drafts/0.7.gguf"),
+    "resident-wrong-drafts": Race("--mtp {folder}/drafts/0.gguf", repeat=3),
+    "12GiB-wrong-drafts": Race("--vram 12GiB --mtp {folder}/drafts/0.gguf", PROMPTS, repeat=3),
+    "resident-unsplit": Race("--split-activations off", "8192:1", repeat=3),
+    "resident-four": Race("--parallel 4", "512:1024,8192:1024", clients=4),
+    "12GiB-100K": Race("--vram 12GiB", "100000:512", context=102400),
+    "24GiB-262K": Race("--vram 24GiB", "262000:64", context=262144),
+    "12GiB-q4_k_xl": Race("--vram 12GiB", PROMPTS, mix="q4_k_xl"),
+}
+# No one setting gives llama.cpp its best on both prompts and decode.
+LLAMA_RACES = {
+    "llama-12GiB-prompts": Race("-cmoe -lm none -b 8192 -ub 8192", "512:1,3400:1,8192:1,32768:1"),
+    "llama-12GiB-decode": Race("-cmoe -lm none -b 1024 -ub 1024 --moe-cache-mib 6400"),
+    "llama-24GiB": Race("-cmoe -lm none -b 8192 -ub 8192 --moe-cache-mib 15500", PROMPTS),
+    "llama-resident": Race("-b 8192 -ub 8192", PROMPTS),
+    "llama-resident-mtp": Race(
+        "-md {folder}/drafts/0.7.gguf --spec-type draft-mtp --spec-draft-n-ubatch 256 --spec-draft-n-max 3"
+    ),
+}
+
+signs = cache(standin.token_signs)
+
+
+def write_model(folder: Path, mix: str) -> Path:
+    """The drafts have a folder of their own, where headrace does not find them unasked."""
+    path, layers, types = folder / f"{mix}.gguf", LAYERS[mix], standin.MIXES[mix]
+    if not path.exists():
+        for other in LAYERS:
+            (folder / f"{other}.gguf").unlink(missing_ok=True)
+        (folder / "drafts").mkdir(parents=True, exist_ok=True)
+        tensors = list(standin.model_tensors(signs(), types, layers, False))
+        standin.write_gguf(path.with_suffix(".part"), standin.metadata(layers, False), tensors)
+        for acceptance in (0, 0.7) if mix == "iq2_xs" else ():
+            tensors = list(standin.draft_tensors(signs(), types, layers, acceptance))
+            standin.write_gguf(folder / f"drafts/{acceptance}.gguf", standin.metadata(layers, True), tensors)
+        path.with_suffix(".part").rename(path)
+    return path
+
+
+def run(name: str, race: Race, folder: Path, server: list[str]) -> bool:
+    command = [sys.executable, str(Path(__file__).with_name("race.py")), "--log", str(folder / f"{name}.log")]
+    command += ["--cases", race.cases, "--repeat", str(race.repeat), "--clients", str(race.clients), "--", *server]
+    command += [flag.format(folder=folder) for flag in race.flags.split()]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        for line in process.stdout or ():
+            print(json.dumps({"race": name} | json.loads(line)), file=sys.__stdout__, flush=True)
+    return process.returncode == 0
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--only", nargs="*", choices=[*RACES, *LLAMA_RACES], metavar="NAME")
+    parser.add_argument("--llama-server", help="also race llama.cpp's server")
+    args = parser.parse_args()
+    sys.stdout = sys.stderr  # the stand-in's writer prints
+    races, failed = (LLAMA_RACES if args.llama_server else {}) | RACES, 0
+    write_model(args.folder, races[args.only[0]].mix if args.only else "iq2_xs")
+    for name in races if args.only is None else args.only:
+        race = races[name]
+        model = str(write_model(args.folder, race.mix))
+        if name in LLAMA_RACES:
+            server = [args.llama_server, "-m", model, *LLAMA.split()]
+        else:
+            server = [sys.executable, "-m", "headrace", "serve", model, "--context", str(race.context)]
+        failed += not run(name, race, args.folder, server)
+    return int(failed > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
