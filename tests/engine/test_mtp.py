@@ -19,7 +19,7 @@ def rms(x):
 
 
 def plain_drafts(model, table_file, depth):
-    """The head's equation over the whole sequence at once, with no cache to keep in step. Returns each draft's logits."""
+    """The head's equation over the whole sequence at once, with no cache. Returns each draft's logits."""
     file = open_checkpoint(model.with_name(f"mtp-{model.name}"))
 
     def weight(name, checkpoint=file):

@@ -65,6 +65,23 @@ def test_hyper_connections(launcher, scratch, path, count, limit, kind, shape, r
         assert torch.equal(streams.mix(residual[9:10], on_card)[0].full[0], x.full[9])
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("split", ["all", "off"])
+@pytest.mark.parametrize("kind", ["BF16", "Q8_0"])
+def test_a_whole_sub_chunk_is_right_and_the_same_every_time(launcher, scratch, kind, split):
+    """Races between a product and its operands show only on a full card."""
+    device, exact = launcher.device, card_ops(launcher, scratch, "float32").streams
+    down, up = (matrix_on(device, Matrix((packed(kind, *shape),))) for shape in ((324, 10240), (10240, 320)))
+    mixer, streams = Mixer(normal(4, 2560).to(device), down, up), card_ops(launcher, scratch, "prompt", split).streams
+    residual = residual_of(streams, device, 4096, (4, 2560))
+    router = matrix_on(device, Matrix((packed(kind, 513, 2560),)))
+    x = exact.mix(residual, mixer)[0].full
+    results = [(streams.mix(residual, mixer)[0].full, streams.dense.precise(x, router)) for _ in range(5)]
+    for result, expected in zip(results[0], (x, exact.dense.exact(x, router)), strict=True):
+        assert relative_error(result, expected) < (5e-5 if split == "all" else 3e-3)
+    assert all(torch.equal(a, b) for result in results for a, b in zip(result, results[0], strict=True))
+
+
 def test_joining_each_row_with_the_position_before(launcher, scratch):
     def run(streams, device):
         ints = torch.tensor([[1, 1, 1, 1, 1, 0], [4, 5, 6, 7, 8, 0]], dtype=torch.int32, device=device)

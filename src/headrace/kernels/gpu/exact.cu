@@ -86,19 +86,26 @@ blend(const float* parts, const float* streams, const float* inverse_rms, const 
     if (stream < STREAMS && token < tokens) values[i / 2][i % 2] = streams[at * WIDTH + channel] * inverse_rms[at];
   }
   int outputs = RANK + injections;
-  for (int i = threadIdx.x; i < tokens * outputs; i += blockDim.x) {
-    int token = i / outputs, row = i % outputs;
-    float total = 0.0f;
+  for (int row = threadIdx.x; row < outputs; row += blockDim.x) {
+    for (int first = 0; first < tokens; first += 4) {
+      float totals[4] = {};  // of four tokens, so that their loads are in flight together
 #pragma unroll
-    for (int s = 0; s < STREAMS; s++)
-      total = fmaf(parts[(token * STREAMS + s) * outputs + row], inverse_rms[token * STREAMS + s], total);
-    total /= STREAMS;
-    // The two halves of each eight lie apart, so that eight lanes read neighbouring words.
-    if (row < RANK) low[token * RANK + row / 4 % 2 * (RANK / 2) + row / 8 * 4 + row % 4] = silu(total);
-    else if (blockIdx.x == 0) injection[token * injections + row - RANK] = 2.0f * sigmoid(total);
+      for (int i = 0; i < 4 * STREAMS; i++) {
+        int at = min(first + i / STREAMS, tokens - 1) * STREAMS + i % STREAMS;
+        totals[i / STREAMS] = fmaf(parts[at * outputs + row], inverse_rms[at], totals[i / STREAMS]);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        int token = first + i;
+        if (token >= tokens) break;
+        // The two halves of each eight lie apart, so that eight lanes read neighbouring words.
+        if (row < RANK) low[token * RANK + row / 4 % 2 * (RANK / 2) + row / 8 * 4 + row % 4] = silu(totals[i] / STREAMS);
+        else if (blockIdx.x == 0) injection[token * injections + row - RANK] = 2.0f * sigmoid(totals[i] / STREAMS);
+      }
+    }
   }
   __syncthreads();
-#pragma unroll 1
+#pragma unroll 2
   for (int token = 0; token < tokens; token++) {
     float mixed = 0.0f;
 #pragma unroll

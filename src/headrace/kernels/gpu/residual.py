@@ -139,7 +139,7 @@ class PromptStreams(CardStreams):
 class DecodeStreams(CardStreams):
     def _blend(self, parts: Tensor, residual: Residual, mixer: Mixer, x: Activation, injection: Tensor) -> None:
         count, streams, width = residual.streams.shape
-        (up,), warps = mixer.up.parts, 10
+        (up,), warps = mixer.up.parts, 11
         self.launcher.cuda(
             BLEND,
             (triton.cdiv(width, warps),),

@@ -82,6 +82,10 @@ def project(
             total = _dot(low, tile, total)
         if SPLIT_WEIGHTS:
             total = _dot(high, _load(remainders, starts + column[:, None], inside[:, None], NATIVE), total)
+        if NATIVE:
+            # Triton 3.6 on sm_90 leaves the last product in flight while the next round overwrites its
+            # operand's registers. An empty use of the sum makes it wait.
+            total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, is_pure=False, pack=1)
     inside = (token < tokens)[:, None] & (row < ROWS)[None, :]
     tl.store(out + (token[:, None] * PARTS + part) * OUT_STRIDE + row[None, :], total, inside)
 
