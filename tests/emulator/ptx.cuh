@@ -168,6 +168,9 @@ DEVICE void wait_for_inputs() {}
 DEVICE void prefetch(const void*) {}
 template <class T> DEVICE T* global_at(i64 address) { return (T*)address; }
 DEVICE void copy_async(void* to, const void* from) { *(uint4*)to = *(const uint4*)from; }
+DEVICE void copy_async_once(void* to, const void* from) { copy_async(to, from); }
+DEVICE uint4 load_once(const uint4* from) { return *from; }
+DEVICE uint4 __ldcg(const uint4* from) { return *from; }
 DEVICE void await_copies() {}
 
 DEVICE u32 permute(u32 low, u32 high, u32 selector) {

@@ -125,14 +125,14 @@ def test_an_expert_crosses_once_a_long_pass_and_only_if_routed_in_a_short_one(mo
     with engine_for(model, backend, expert_cache=0, spec=0) as engine:
         layers, before = engine.plan.network.experts, engine.status().lanes[0].link_bytes
         engine.record_timeline()
-        generate(engine, TOKENS, 1)
+        generate(engine, random_tokens(512), 1)
         after_long = engine.status().lanes[0].link_bytes
         generate(engine, TOKENS[:1], 1)
         assert after_long - before == sum(layer.nbytes for layer in layers)
         assert engine.status().lanes[0].link_bytes - after_long == sum(3 * layer.layout.nbytes for layer in layers)
         report = engine.timeline.report()
         engine.timeline.write_trace(tmp_path / "trace.json")
-    assert all(words in report for words in ("121 prompt tokens", "wait for copies", "delta net", "GB/s"))
+    assert all(words in report for words in ("513 prompt tokens", "wait for copies", "delta net", "GB/s"))
     spans = [event for event in json.loads((tmp_path / "trace.json").read_text())["traceEvents"] if event["ph"] == "X"]
     assert sum(span["args"]["bytes"] for span in spans) == (after_long - before) * 11 // 8
     assert all(span["dur"] >= 0 for span in spans)

@@ -32,12 +32,15 @@ def headers(mix, layers):
     return Checkpoint("stand-in", Path("absent"), keys, stored)
 
 
-def static_shared_bytes(binary):
+def dump(binary, flag):
     with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
         file.write(binary.image)
         file.flush()
-        usage = subprocess.check_output([CUOBJDUMP, "-res-usage", file.name], text=True)
-    return int(re.search(rf"{binary.name}:\s.*SHARED:(\d+)", usage)[1])
+        return subprocess.check_output([CUOBJDUMP, flag, file.name], text=True, env={"PATH": str(CUOBJDUMP.parent)})
+
+
+def static_shared_bytes(binary):
+    return int(re.search(rf"{binary.name}:\s.*SHARED:(\d+)", dump(binary, "-res-usage"))[1])
 
 
 def main(arch):
@@ -52,6 +55,8 @@ def main(arch):
         reserved = 1024 * (arch >= 90)  # which these cards count as the kernel's own
         shared = max(dynamic, binary.shared_bytes) + static_shared_bytes(binary) - reserved
         assert shared <= card.shared_bytes, f"{binary.name} {variant.constants} takes {shared} bytes"
+        if arch == 90 and getattr(variant.kernel, "file", "") == "matvec.cu":  # see copy_async_once
+            assert not re.search(r"desc\[UR\d*[13579]\]", dump(binary, "-sass")), variant.instantiation
     print(len(variants), "variants")
 
 

@@ -14,8 +14,10 @@ from headrace.engine.resident import ROW_WORDS
 from headrace.engine.sequence import History
 from headrace.kernels.cpu.tape import Tape
 from headrace.kernels.operands import MAX_STEP_ROWS, Residual, aligned
-from headrace.kernels.streams import HostBuffer
+from headrace.kernels.streams import Graphs, HostBuffer
 from headrace.settings import MAX_DRAFTS
+
+LEADING_LAYERS = 6
 
 
 @dataclass(frozen=True)
@@ -47,25 +49,45 @@ class Decoder:
         self._drafters: dict[int, Callable[[], Tensor]] = {
             count: partial(self.forward.draft, count) for count in range(1, choices.settings.parallel + 1)
         }
+        self._runs: list[tuple[History, slice]] = []
         self.uses_graphs = machine.steps_without_host and choices.device.type == "cuda"
         if self.uses_graphs:
-            self._capture(self._steps)
-            self._capture(self._drafters if machine.network.mtp else {})
+            self._steps = {count: self._captured_step(count) for count in self._steps}
+            self._drafters = {count: self._captured_draft(count) for count in self._drafters if machine.network.mtp}
         elif isinstance(tape := self.ops.call, Tape):
             for functions in self._steps, self._drafters:
                 functions.update({count: tape.replayed(function) for count, function in functions.items()})
 
-    def _capture(self, functions: dict[int, Callable[[], Tensor]]) -> None:
-        def replay(graph: torch.cuda.CUDAGraph, logits: Tensor) -> Tensor:
-            graph.replay()
-            return logits
+    def _captured_step(self, count: int) -> Callable[[], Tensor]:
+        """The card starts on the layers before the n-gram embedding while the host reads its rows.
 
-        for count, function in functions.items():
-            graph = torch.cuda.CUDAGraph()
-            graph.capture_begin(capture_error_mode="relaxed")
-            with self.ops.scratch.scope():
-                functions[count] = partial(replay, graph, function())
-            graph.capture_end()
+        A graph takes the longer to launch the larger it is, so a short one covers the launch of the last.
+        """
+        first = next((index for index, layer in enumerate(self.machine.network.layers) if layer.ngram), 1)
+
+        def before_layer(index: int) -> None:
+            if index in (first, first + LEADING_LAYERS):
+                graphs.cut()
+            if index == first:
+                self._upload(count)
+
+        with Graphs() as graphs, self.ops.scratch.scope():
+            logits = self._step(count, before_layer)
+        return partial(graphs.replay, logits, self._read_ngrams)
+
+    def _captured_draft(self, count: int) -> Callable[[], Tensor]:
+        with Graphs() as graphs, self.ops.scratch.scope():
+            logits = self.forward.draft(count)
+        return partial(graphs.replay, logits, lambda: None)
+
+    def _read_ngrams(self) -> None:
+        table, size = self.machine.network.ngram_table, self.machine.network.ngram_bytes
+        if table is None:
+            return
+        for history, rows in self._runs:
+            before = history.tokens[max(0, history.seen - table.reach) : history.seen].tolist()
+            out = self._ngrams[rows.start * size : rows.stop * size].reshape(-1, table.row_bytes)
+            table.read(self._rows[0, rows], before, out)
 
     def _upload(self, count: int) -> None:
         words = ROW_WORDS + aligned(count * self.machine.network.ngram_bytes, 16) // 4
@@ -74,9 +96,9 @@ class Decoder:
     def _download(self) -> None:
         self.ops.dense.move(self._outputs, self.machine.resident.outputs.flatten())
 
-    def _step(self, count: int) -> Tensor:
+    def _step(self, count: int, before_layer: Callable[[int], None] = lambda index: None) -> Tensor:
         self._upload(count)
-        logits = self.forward.step(count)
+        logits = self.forward.step(count, before_layer)
         self._download()
         return logits
 
@@ -92,28 +114,26 @@ class Decoder:
 
     def step(self, runs: Sequence[tuple[History, list[int]]], meanwhile: Callable[[], None]) -> list[Sampled]:
         """Run each history's next token and its drafts, and advance `seen` over the accepted ones."""
-        table, size, firsts = self.machine.network.ngram_table, self.machine.network.ngram_bytes, [0]
+        self._runs, end = [], 0
         for history, drafts in runs:
-            first, end, seen = firsts[-1], firsts[-1] + 1 + len(drafts), history.seen
+            first, end, seen = end, end + 1 + len(drafts), history.seen
             self.machine.context.grow(history.slot, seen + end - first)
             self._rows[0, first:end] = [history.tokens[seen], *drafts]
             self._rows[1, first:end] = history.slot
             self._rows[2, first:end] = range(seen, seen + end - first)
-            if table is not None:
-                before = history.tokens[max(0, seen - table.reach) : seen].tolist()
-                rows = self._ngrams[first * size : end * size].reshape(-1, table.row_bytes)
-                table.read(self._rows[0, first:end], before, rows)
-            firsts.append(end)
+            self._runs.append((history, slice(first, end)))
+        if not self.uses_graphs:
+            self._read_ngrams()
         self.machine.lane.before_step()
         with self.ops.scratch.scope():
-            logits = self._steps[firsts[-1]]()
+            logits = self._steps[end]()
         meanwhile()
         self.machine.stream.synchronize()
         (samples, accepted), results = self._results.tolist(), []
-        for (history, _), first, end in zip(runs, firsts, firsts[1:], strict=False):
-            kept = sum(accepted[first:end])
+        for history, rows in self._runs:
+            kept = sum(accepted[rows])
             history.seen += kept
-            results.append(Sampled(samples[first : first + kept], logits, first))
+            results.append(Sampled(samples[rows][:kept], logits, rows.start))
         return results
 
     def draft(self, histories: Sequence[History], depth: int, meanwhile: Callable[[], None]) -> list[list[int]]:

@@ -1,5 +1,7 @@
 """A decode step's arithmetic. Nothing here reads a value back to the host, so a card captures it in a graph."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -21,7 +23,7 @@ class Forward:
         tokens, slots, positions = self.resident.inputs[:ROW_WORDS].view(3, -1)[:, :count]
         return Step(self.ops, Rows(slots, positions)), tokens
 
-    def step(self, count: int) -> Tensor:
+    def step(self, count: int, before_layer: Callable[[int], None] = lambda index: None) -> Tensor:
         """Run the rows, sample after each, and keep those accepted. Returns the logits."""
         network, (step, tokens) = self.network, self._begin(count)
         ngrams = None
@@ -31,6 +33,7 @@ class Forward:
         residual = network.residual(self.ops, count)
         network.embedding(step, tokens, residual)
         for index, layer in enumerate(network.layers):
+            before_layer(index)
             layer.embed_ngrams(step, residual, ngrams)
             self._layer(step, index, layer, residual)
         logits = self.sample(residual)

@@ -5,7 +5,7 @@ top. The cache has what lies between.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -23,7 +23,9 @@ from headrace.kernels.ops import Ops
 from headrace.kernels.reference.experts import admit
 from headrace.kernels.streams import HostBuffer, Stream
 
-AHEAD_PAIRS = 32  # from this many pairs an expert nearly all are routed, and copies need not wait for the router
+# In pairs an expert. Below the first, so few are routed that copies wait for the router. From the second, all run
+# ahead of it. Between them, enough run ahead to keep the link busy during the dense steps, and the rest only if routed.
+SOME_AHEAD_PAIRS, ALL_AHEAD_PAIRS = 24, 200
 
 
 @dataclass(frozen=True)
@@ -98,7 +100,7 @@ class CachingLane(Lane):
         self._ring: Ring | None = None
         self._addresses = np.zeros((0, 0), np.int64)
         self._batches: dict[int, list[Batch]] = {}
-        self._unsettled = True
+        self._unsettled, self._ahead_share, self._pass_layers = True, 0.0, 0
         shape = (2, len(self.layers), self.layers[0].count, 4)  # for passes and steps; a row is padded to 16 bytes
         self._pinned_tables = HostBuffer.for_device(8 * int(np.prod(shape)), stream)
 
@@ -142,14 +144,24 @@ class CachingLane(Lane):
             self._addresses = self.cache.snapshot(shared)
         self.link.stream.wait(self.stream.record())
         self._ring = Ring(self.link, self.pool.data_ptr(), loan.ring_bytes)
-        everyone = np.ones(self.layers[0].count, bool)
-        for shelf in self.cache.shelves[:layers]:
-            cached = self._addresses[shelf.layer, shelf.owned.start : shelf.owned.stop].all()
-            if loan.tokens * choices < AHEAD_PAIRS * shelf.experts and not cached:
-                break
-            self._batches[shelf.layer] = self._ring.plan(shelf, everyone, self._addresses[shelf.layer])
-            self._ring.feed()
+        pairs = loan.tokens * choices / self.layers[0].count
+        self._ahead_share, self._pass_layers = min(1.0, pairs / ALL_AHEAD_PAIRS) * (pairs >= SOME_AHEAD_PAIRS), layers
+        self._plan_ahead(0)
         return self.pool[loan.ring_bytes : self.floor]
+
+    def _plan_ahead(self, first: int) -> None:
+        """From that layer on, up to the first expert that must wait for a router."""
+        assert self._ring is not None
+        for shelf in self.cache.shelves[first : self._pass_layers]:
+            addresses, owned = self._addresses[shelf.layer], shelf.owned
+            missing = owned.start + np.flatnonzero(addresses[owned.start : owned.stop] == 0)
+            early = int(self._ahead_share * len(missing))
+            span = range(owned.start, int(missing[early]) if early < len(missing) else owned.stop)
+            planned = self._ring.plan(replace(shelf, owned=span), np.ones(shelf.experts, bool), addresses)
+            self._batches[shelf.layer] = planned if early or span == owned else []
+            self._ring.feed()
+            if span != owned:
+                return
 
     def end_pass(self, recent: NDArray[np.int32] | None, tokens: int) -> None:
         self.stream.wait(self.link.stream.record())
@@ -164,13 +176,15 @@ class CachingLane(Lane):
         assert self._ring is not None
         shelf, mixture = self.cache.shelves[layer], new_mixture(ops, x, routing)
         groups = ops.experts.group(routing, shelf.experts)
-        if layer not in self._batches:
+        batches = self._batches[layer]
+        if rest := range(batches[-1].span.stop if batches else shelf.owned.start, shelf.owned.stop):
             mark("wait for copies")
             routed = np.diff(groups.starts.cpu().numpy()) > 0
-            self._batches[layer] = self._ring.plan(shelf, routed, self._addresses[layer])
+            batches += self._ring.plan(replace(shelf, owned=rest), routed, self._addresses[layer])
             self._ring.feed()
+            self._plan_ahead(layer + 1)
         table = self._table(ops, 0, layer, self._addresses[layer])
-        self._multiply(ops, self._ring, self._batches[layer], x, groups, table, mixture.rows, mark)
+        self._multiply(ops, self._ring, batches, x, groups, table, mixture.rows, mark)
         return mixture
 
     def decode(self, ops: Ops, layer: int, x: Tensor, routing: Routing) -> Mixture:

@@ -2,11 +2,12 @@
 
 import ctypes
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 from cuda.bindings import driver
+from torch import Tensor
 
 from headrace.errors import HeadraceError
 from headrace.kernels.gpu.launcher import checked
@@ -70,6 +71,32 @@ class Stream:
     def synchronize(self) -> None:
         if self.cuda is not None:
             self.cuda.synchronize()
+
+
+class Graphs:
+    """Captures the current stream's work, in one CUDA graph or cut into several."""
+
+    def __init__(self) -> None:
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+
+    def __enter__(self) -> "Graphs":
+        self._graphs.append(torch.cuda.CUDAGraph())
+        self._graphs[-1].capture_begin(capture_error_mode="relaxed")
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._graphs[-1].capture_end()
+
+    def cut(self) -> None:
+        self.__exit__()
+        self.__enter__()
+
+    def replay(self, result: Tensor, after_first: Callable[[], None]) -> Tensor:
+        self._graphs[0].replay()
+        after_first()
+        for graph in self._graphs[1:]:
+            graph.replay()
+        return result
 
 
 class HostBuffer:

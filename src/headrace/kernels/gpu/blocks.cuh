@@ -5,7 +5,7 @@
 
 #define MEMBER static __device__ __forceinline__
 
-// Value i is code i * scale + offset. The codes are whole numbers, which float16 holds exactly.
+// Value i is code i * scale + offset. Float16 holds the codes exactly.
 struct Eight {
   u32 codes[4];
   float scale, offset;
@@ -16,6 +16,8 @@ struct Block {
   static constexpr int VALUES = VALUES_, SIZE = SIZE_, BOOK_WORDS = BOOK_WORDS_;
   static constexpr int ALIGN = SIZE % 16 ? SIZE & -SIZE : 16;
   static constexpr bool HAS_OFFSET = HAS_OFFSET_, IS_FLOAT = false;
+  // Weights go to the tensor cores this much larger, since many blocks' scales are below float16's normal range.
+  static constexpr float LIFT = 64.0f;
 
   MEMBER u32 half_word(const u8* at) { return *(const u16*)at; }
   MEMBER float half(const u8* at) { return from_half(half_word(at)); }
@@ -28,9 +30,22 @@ struct Block {
   }
 };
 
+// Under a zero byte, a byte reads as a float16 of TINY times its value, which saves converting it. Its scale must
+// then fit float16 although it is 1 / TINY larger, so these types go to the tensor cores smaller. That leaves room
+// for weights up to 10, and an error of 2e-6 at most.
+constexpr float TINY = 0x1p-24f;
+
+template <int VALUES, int SIZE, int BOOK_WORDS = 0, bool HAS_OFFSET = false>
+struct WideBlock : Block<VALUES, SIZE, BOOK_WORDS, HAS_OFFSET> {
+  static constexpr float LIFT = 1.0f / 64;
+};
+
+// Keeps a constant in a register. The compiler would otherwise make it anew for each permute.
+DEVICE u32 held(u32 constant) { return constant + threadIdx.y; }
+
 // Under the byte 0x64, a byte b reads as the float16 1024 + b.
 DEVICE u32 two_codes(u32 bytes, u32 selector, int bias) {
-  return halves_sub(permute(bytes, 0x64646464, selector), (0x6400 + bias) * 0x10001);
+  return halves_sub(permute(bytes, held(0x64646464), selector), (0x6400 + bias) * 0x10001);
 }
 
 DEVICE Eight from_bytes(uint2 bytes, int bias, float scale, float offset = 0.0f) {
@@ -43,29 +58,27 @@ DEVICE uint2 joined(uint2 low, uint2 high, int shift) { return {low.x | high.x <
 // Bit i to the lowest bit of byte i.
 DEVICE uint2 spread(u32 bits) { return {(bits & 15) * 0x204081 & 0x01010101, (bits >> 4 & 15) * 0x204081 & 0x01010101}; }
 
-// Bit i of the byte `signs` negates magnitude i. One multiplication moves two bits to the sign positions.
+// Bit i of the byte `signs` negates magnitude i. One multiplication moves four bits to the tops of four bytes.
 DEVICE Eight with_signs(uint2 magnitudes, u32 signs, float scale) {
-  Eight out = from_bytes(magnitudes, 0, scale);
-#pragma unroll
-  for (int i = 0; i < 4; i++) out.codes[i] ^= signs * (0x40008000 >> 2 * i) & 0x80008000;
-  return out;
+  u32 first = (signs & 15) * 0x10204080 & 0x80808080, second = (signs & 240) * 0x01020408 & 0x80808080;
+  return {{permute(magnitudes.x, first, 0x5140), permute(magnitudes.x, first, 0x7362),
+           permute(magnitudes.y, second, 0x5140), permute(magnitudes.y, second, 0x7362)}, scale / TINY, 0.0f};
 }
 
 // Seven stored signs; the eighth makes their count even.
 DEVICE u32 even_signs(u32 bits) { return (bits & 127) | (__popc(bits & 127) & 1) << 7; }
 DEVICE uint2 entry(const u32* book, u32 index) { return ((const uint2*)book)[index]; }
 
-// The low or high nibbles of eight bytes, as indices of 16 signed levels.
-DEVICE Eight from_levels(uint2 bytes, int high, const u32* book, float scale) {
-  uint4 levels = *(const uint4*)book;
-  Eight out = {{}, scale, 0.0f};
+// The low or high nibbles of eight bytes, as the IQ4 types' levels: eight negative ones, then eight positive.
+// A nibble's top bit makes permute give 0 from magnitudes below 128, so of two look-ups only the right one answers.
+DEVICE Eight from_levels(uint2 bytes, int high, float scale) {
+  Eight out = {{}, scale / TINY, -128 * scale};
 #pragma unroll
   for (int i = 0; i < 4; i++) {
-    u32 w = i < 2 ? bytes.x : bytes.y, shift = 16 * (i % 2), index = (w & 0x77777777) >> shift;
-    u32 upper = ((w >> 1 & 0x44444444) | 0x32103210) >> shift;
-    u32 four = permute(permute(levels.x ^ 0x80808080, levels.y ^ 0x80808080, index),
-                       permute(levels.z ^ 0x80808080, levels.w ^ 0x80808080, index), upper);
-    out.codes[i] = two_codes(four, high ? 0x4341 : 0x4240, 128);
+    u32 nibbles = (i < 2 ? bytes.x : bytes.y) >> 16 * (i % 2);
+    u32 below = permute(held(0x4153687F), held(0x0A162331), nibbles);
+    u32 above = permute(held(0x26190D01), held(0x71594535), nibbles ^ 0x8888);
+    out.codes[i] = permute(0x80808080 + above - below, 0, high ? 0x4341 : 0x4240);
   }
   return out;
 }
@@ -99,10 +112,12 @@ struct Q5_1 : Block<32, 24, 0, true> {
   }
 };
 
-struct Q8_0 : Block<32, 34> {
+struct Q8_0 : WideBlock<32, 34, 0, true> {
   DECODE {
     uint2 w = words(b + 2 + 8 * j);
-    return from_bytes({w.x ^ 0x80808080, w.y ^ 0x80808080}, 128, half(b));
+    w.x ^= 0x80808080, w.y ^= 0x80808080;
+    return {{permute(w.x, 0, 0x4140), permute(w.x, 0, 0x4342), permute(w.y, 0, 0x4140), permute(w.y, 0, 0x4342)},
+            half(b) / TINY, -128 * half(b)};
   }
 };
 
@@ -154,7 +169,7 @@ struct IQ1_M : Block<256, 56, 4096> {
   }
 };
 
-struct IQ2_XXS : Block<256, 66, 512> {
+struct IQ2_XXS : WideBlock<256, 66, 512> {
   DECODE {
     u32 rest = word(b + 6 + 8 * sub);
     float scale = half(b) * 0.125f * (2 * (rest >> 28) + 1);
@@ -162,7 +177,7 @@ struct IQ2_XXS : Block<256, 66, 512> {
   }
 };
 
-struct IQ2_XS : Block<256, 74, 1024> {
+struct IQ2_XS : WideBlock<256, 74, 1024> {
   DECODE {
     u32 code = half_word(b + 2 + 8 * sub + 2 * j);
     float scale = half(b) * 0.125f * (2 * (b[66 + sub] >> j / 2 * 4 & 15) + 1);
@@ -170,7 +185,7 @@ struct IQ2_XS : Block<256, 74, 1024> {
   }
 };
 
-struct IQ2_S : Block<256, 82, 2048> {
+struct IQ2_S : WideBlock<256, 82, 2048> {
   DECODE {
     u32 index = b[2 + 4 * sub + j] | (b[66 + sub] << (8 - 2 * j) & 0x300);
     float scale = half(b) * 0.125f * (2 * (b[74 + sub] >> j / 2 * 4 & 15) + 1);
@@ -178,7 +193,7 @@ struct IQ2_S : Block<256, 82, 2048> {
   }
 };
 
-struct IQ3_XXS : Block<256, 98, 256> {
+struct IQ3_XXS : WideBlock<256, 98, 256> {
   DECODE {
     const u8* index = b + 2 + 8 * sub + 2 * j;
     u32 rest = word(b + 66 + 4 * sub);
@@ -187,25 +202,25 @@ struct IQ3_XXS : Block<256, 98, 256> {
   }
 };
 
-struct IQ3_S : Block<256, 110, 512> {
+struct IQ3_S : WideBlock<256, 110, 512> {
   DECODE {
     const u8* index = b + 2 + 8 * sub + 2 * j;
     u32 high = b[66 + sub];
     uint2 magnitudes = {book[index[0] | (high << (8 - 2 * j) & 256)], book[index[1] | (high << (7 - 2 * j) & 256)]};
     float scale = half(b) * (2 * (b[106 + sub / 2] >> sub % 2 * 4 & 15) + 1);
-    return with_signs(magnitudes, b[74 + 4 * sub + j], scale);
+    return with_signs({4 * magnitudes.x, 4 * magnitudes.y}, b[74 + 4 * sub + j], scale / 4);  // as wide as the others
   }
 };
 
-struct IQ4_NL : Block<32, 18, 4> {
-  DECODE { return from_levels(words(b + 2 + j % 2 * 8), j / 2, book, half(b)); }
+struct IQ4_NL : WideBlock<32, 18, 0, true> {
+  DECODE { return from_levels(words(b + 2 + j % 2 * 8), j / 2, half(b)); }
 };
 
-struct IQ4_XS : Block<256, 136, 4> {
+struct IQ4_XS : WideBlock<256, 136, 0, true> {
   DECODE {
     uint2 head = words(b);
     int scale = (head.y >> 4 * sub & 15) | (head.x >> (16 + 2 * sub) & 3) << 4;
-    return from_levels(words(b + 8 + 16 * sub + j % 2 * 8), j / 2, book, from_half(head.x) * (scale - 32));
+    return from_levels(words(b + 8 + 16 * sub + j % 2 * 8), j / 2, from_half(head.x) * (scale - 32));
   }
 };
 
@@ -214,8 +229,10 @@ template <int BYTES, bool BRAIN>
 struct Floats : Block<32, 32 * BYTES> {
   static constexpr bool IS_FLOAT = true;
 
+  template <bool ONCE = false>
   MEMBER void read(const u8* b, int j, float (&out)[8]) {
-    uint4 first = ((const uint4*)b)[BYTES / 2 * j], second = BYTES == 4 ? ((const uint4*)b)[2 * j + 1] : first;
+    const uint4* at = (const uint4*)b + BYTES / 2 * j;
+    uint4 first = ONCE ? load_once(at) : *at, second = BYTES == 2 ? first : ONCE ? load_once(at + 1) : at[1];
     u32 w[8] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
 #pragma unroll
     for (int i = 0; i < 8; i++) {
@@ -232,22 +249,19 @@ template <class F>
 __device__ constexpr int ROW_BYTES(int columns) { return F::IS_FLOAT ? columns * (F::SIZE / 32) : columns / F::VALUES * F::SIZE; }
 
 // Values 32 * sub + 8 * j onward of a row, exactly.
-template <class F>
+template <class F, bool ONCE = false>
 DEVICE void eight_floats(const u8* row, u32 sub, u32 j, const u32* book, float (&out)[8]) {
   const u8* block = row + sub / (F::VALUES / 32) * F::SIZE;
   if constexpr (F::IS_FLOAT) {
-    F::read(block, j, out);
+    F::template read<ONCE>(block, j, out);
   } else {
     Eight e = F::decode(block, sub % (F::VALUES / 32), j, book);
 #pragma unroll
-    for (int i = 0; i < 8; i++) out[i] = from_half(e.codes[i / 2] >> i % 2 * 16) * e.scale + e.offset;
+    for (int i = 0; i < 8; i++) out[i] = fmaf(from_half(e.codes[i / 2] >> i % 2 * 16), e.scale, e.offset);
   }
 }
 
-// Weights go to the tensor cores this much larger, since many blocks' scales are below float16's normal range.
-constexpr float LIFT = 64.0f;
-
-// The same values times LIFT, as float16.
+// The same values times F::LIFT, as float16.
 template <class F>
 DEVICE uint4 eight_halves(const u8* row, u32 sub, u32 j, const u32* book) {
   u32 out[4];
@@ -255,10 +269,10 @@ DEVICE uint4 eight_halves(const u8* row, u32 sub, u32 j, const u32* book) {
     float v[8];
     eight_floats<F>(row, sub, j, book, v);
 #pragma unroll
-    for (int i = 0; i < 4; i++) out[i] = to_halves(v[2 * i] * LIFT, v[2 * i + 1] * LIFT);
+    for (int i = 0; i < 4; i++) out[i] = to_halves(v[2 * i] * F::LIFT, v[2 * i + 1] * F::LIFT);
   } else {
     Eight e = F::decode(row + sub / (F::VALUES / 32) * F::SIZE, sub % (F::VALUES / 32), j, book);
-    u32 scale = to_halves(e.scale * LIFT, e.scale * LIFT), offset = to_halves(e.offset * LIFT, e.offset * LIFT);
+    u32 scale = to_halves(e.scale * F::LIFT, e.scale * F::LIFT), offset = to_halves(e.offset * F::LIFT, e.offset * F::LIFT);
 #pragma unroll
     for (int i = 0; i < 4; i++)
       out[i] = F::HAS_OFFSET ? halves_fma(e.codes[i], scale, offset) : halves_mul(e.codes[i], scale);

@@ -106,11 +106,12 @@ class DecodeDense(CardDense):
         return out
 
     def gated(self, x: Tensor, weights: Matrix) -> Tensor:
+        """It runs beside the kernel before it, so a float16 x must not be that kernel's result."""
         parts = weights.parts
         if len(parts) == 1:
             parts = tuple(Packed(data, parts[0].type) for data in parts[0].data.chunk(2))
         out = self.scratch.empty(len(x), weights.rows // 2, dtype=torch.float16)
-        self._matvec(self.narrowed(x), parts, out)
+        self._matvec(self.narrowed(x), parts, out, early=x.dtype == torch.float16)
         return out
 
     def project(self, x: Tensor, weights: Matrix, parts: int, gamma: Tensor | None, rounding: Rounding) -> Tensor:
@@ -129,13 +130,13 @@ class DecodeDense(CardDense):
             )
         return out
 
-    def _matvec(self, x: Tensor, parts: tuple[Packed, ...], out: Tensor) -> None:
-        first, second = parts[0], parts[-1]
-        shape = matvec_shape(self.launcher.card, tuple(part.type for part in parts), first.columns)
+    def _matvec(self, x: Tensor, parts: tuple[Packed, ...], out: Tensor, early: bool = False) -> None:
+        first, second, tiles = parts[0], parts[-1], triton.cdiv(parts[0].rows, 16)
+        shape = matvec_shape(self.launcher.card, tuple(part.type for part in parts), first.columns, tiles)
         self.launcher.cuda(
             MATVEC,
-            (triton.cdiv(first.rows, 16), triton.cdiv(len(x), 8)),
-            32 * shape.warps,
+            (tiles, triton.cdiv(len(x), 8)),
+            shape.threads,
             *(x, first.data, second.data, self.books[first.type], self.books[second.type]),
             *(out, len(x), first.rows, out.stride(0)),
             shared=shape.shared,
@@ -143,7 +144,7 @@ class DecodeDense(CardDense):
             B=second.type.name,
             GATED=len(parts) == 2,
             COLUMNS=first.columns,
-            WARPS=shape.warps,
-            BLOCKS=shape.blocks,
+            **shape.constants,
+            EARLY=early,
             Out="float" if out.dtype == torch.float32 else "u16",
         )

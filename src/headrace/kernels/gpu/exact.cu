@@ -21,7 +21,7 @@ project(const float* x, const u8* weights, const u32* book, const float* gamma, 
 #pragma unroll
   for (int r = 0; r < ROWS; r++) {
     i64 row = min((int)blockIdx.x * ROWS + r, rows - 1);
-    eight_floats<F>(weights + row * ROW_BYTES<F>(COLUMNS * PARTS), column / 32, column / 8 % 4, book, w[r]);
+    eight_floats<F, true>(weights + row * ROW_BYTES<F>(COLUMNS * PARTS), column / 32, column / 8 % 4, book, w[r]);
 #pragma unroll
     for (int i = 0; i < 8; i++) w[r][i] *= active ? factors[i] : 0.0f;
   }
@@ -60,7 +60,7 @@ project(const float* x, const u8* weights, const u32* book, const float* gamma, 
 // The rest of a hyper-connection, from `project`'s parts [tokens, STREAMS, RANK + injections].
 // A warp takes one channel of x, with eight lanes on each stream's gate.
 template <class F, int WIDTH, int STREAMS, int RANK>
-__global__ void __launch_bounds__(512)
+__global__ void __launch_bounds__(352, 2)
 blend(const float* parts, const float* streams, const float* inverse_rms, const float* gamma, const u8* weights,
       const u32* book, float* full, u16* half, float* injection, int tokens, int injections) {
   constexpr int TURNS = (STREAMS + 3) / 4, EIGHTS = (RANK + 63) / 64;
@@ -75,7 +75,8 @@ blend(const float* parts, const float* streams, const float* inverse_rms, const 
     const u8* row = weights + (i64)(stream * WIDTH + channel) * ROW_BYTES<F>(RANK);
 #pragma unroll
     for (int i = 0; i < EIGHTS; i++)
-      if (u32 eight = 8 * i + lane % 8; 8 * eight < RANK) eight_floats<F>(row, eight / 4, eight % 4, book, w[turn][i]);
+      if (u32 eight = 8 * i + lane % 8; 8 * eight < RANK)
+        eight_floats<F, true>(row, eight / 4, eight % 4, book, w[turn][i]);
   }
   wait_for_inputs();
   // Lane i of each eight keeps the stream's value for tokens i and i + 8.
@@ -105,7 +106,7 @@ blend(const float* parts, const float* streams, const float* inverse_rms, const 
     }
   }
   __syncthreads();
-#pragma unroll 2
+#pragma unroll 1
   for (int token = 0; token < tokens; token++) {
     float mixed = 0.0f;
 #pragma unroll

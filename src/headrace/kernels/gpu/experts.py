@@ -84,17 +84,17 @@ class CardExperts(Experts):
         )
 
         def product(inputs: Tensor, blocks: tuple[BlockType, ...], offsets: tuple[int, ...], result: Tensor) -> None:
-            shape = matvec_shape(self.launcher.card, blocks, inputs.shape[1])
+            tiles = result.shape[-1] // 16
+            shape = matvec_shape(self.launcher.card, blocks, inputs.shape[1], tiles * out.shape[1])
             self.launcher.cuda(
                 ROUTED,
-                (result.shape[-1] // 16, count),
-                32 * shape.warps,
+                (tiles, count),
+                shape.threads,
                 *(inputs, tasks, self.books[blocks[0]], self.books[blocks[-1]], result),
                 *(offsets[0], offsets[-1]),
                 shared=shape.shared,
                 **_product_constants(blocks, inputs),
-                WARPS=shape.warps,
-                BLOCKS=shape.blocks,
+                **shape.constants,
             )
 
         hidden = self.scratch.empty(count, layout.hidden, dtype=torch.float16)

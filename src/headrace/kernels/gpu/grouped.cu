@@ -69,8 +69,8 @@ struct Work {
       int token = i / 2 * 8 + 2 * t + i % 2;
       if (token >= count || row >= ROWS) continue;
       u32* to = (u32*)(out + (i64)pairs[token] * ROWS + row) + g;
-      float a0 = c[i / 2][0][i % 2] / LIFT, a1 = c[i / 2][0][2 + i % 2] / LIFT;
-      float b0 = c[i / 2][1][i % 2] / LIFT, b1 = c[i / 2][1][2 + i % 2] / LIFT;
+      float a0 = c[i / 2][0][i % 2] / A::LIFT, a1 = c[i / 2][0][2 + i % 2] / A::LIFT;
+      float b0 = c[i / 2][1][i % 2] / B::LIFT, b1 = c[i / 2][1][2 + i % 2] / B::LIFT;
       if (GATED) to[0] = saturated_halves(silu(a0) * b0, silu(a1) * b1);
       else to[0] = saturated_halves(a0, a1), to[8] = saturated_halves(b0, b1);
     }

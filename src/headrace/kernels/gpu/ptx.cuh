@@ -41,6 +41,22 @@ DEVICE void copy_async(void* to, const void* from) {
 #endif
 }
 
+// These two mark their lines to leave the L2 cache first. A decode step streams far more weights than it holds, and
+// they would otherwise push out the kernels' code and the activations.
+DEVICE void copy_async_once(void* to, const void* from) {
+#if __CUDA_ARCH__ >= 800
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+  // CUDA 13.0 makes an illegal instruction of this if part of the address is uniform. threadIdx.y, which is 0, hides that.
+  asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+               ::"r"((u32)__cvta_generic_to_shared(to) ^ threadIdx.y), "l"(from), "l"(policy));
+#else
+  copy_async(to, from);
+#endif
+}
+
+DEVICE uint4 load_once(const uint4* from) { return __ldcs(from); }
+
 DEVICE void await_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");

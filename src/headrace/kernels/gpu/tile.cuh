@@ -25,6 +25,7 @@ struct Tile {
   static constexpr int CHUNKS = (SLICE_BYTES + 16 - F::ALIGN + 15) / 16, PITCH = 16 * (CHUNKS | 1), BYTES = 16 * PITCH;
 
   // `first` is the tile's first row, and `rows` of its rows exist. Nothing past their last 16 bytes is read.
+  template <bool ONCE = false>
   MEMBER void stage(u8* to, const u8* first, int rows, u32 slice) {
     u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
 #pragma unroll
@@ -35,7 +36,7 @@ struct Tile {
       const u8* from = first + start;
 #pragma unroll
       for (int at = 0; at < 16 * CHUNKS; at += 64)
-        if (at < left) copy_async(into + at, from + at);
+        if (at < left) ONCE ? copy_async_once(into + at, from + at) : copy_async(into + at, from + at);
     }
   }
 
@@ -50,12 +51,17 @@ struct Tile {
 };
 
 template <class A, class B>
+constexpr bool SAME_TYPE = false;
+template <class A>
+constexpr bool SAME_TYPE<A, A> = true;
+
+template <class A, class B>
 constexpr int SLICE_OF = A::VALUES > STEP || B::VALUES > STEP ? 2 * STEP : STEP;
 
 // The codebooks of two types in shared memory, there after await_copies() and a barrier. Equal types share one.
 template <class A, class B, int THREADS>
 struct Books {
-  static constexpr bool SAME = A::SIZE == B::SIZE && A::BOOK_WORDS == B::BOOK_WORDS;
+  static constexpr bool SAME = SAME_TYPE<A, B>;
   static constexpr int BYTES = 4 * (A::BOOK_WORDS + (SAME ? 0 : B::BOOK_WORDS));
   const u32 *first, *second;
 

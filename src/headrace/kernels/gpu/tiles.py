@@ -10,19 +10,28 @@ from headrace.kernels.gpu.launcher import Card
 
 STEP = 128  # columns
 MAX_MATVEC_WARPS = 12
-RESIDENT_WARPS = 40
+USUAL_TURNS = 2  # a warp's start costs half a slice
+WANTED_WARPS = 24  # for each processor, from one launch
+RESIDENT_WARPS = 40  # which caps their registers, so that one block's loads overlap another's decoding
 
 
 @dataclass(frozen=True)
-class Shape:
+class GroupedShape:
     warps: int
+    tokens: int
     shared: int  # dynamic, in bytes
-    tokens: int = 8
+
+
+@dataclass(frozen=True)
+class MatvecShape:
+    warps: int  # for each matrix
+    threads: int
+    buffers: int  # of a warp's slices
+    shared: int
 
     @property
-    def blocks(self) -> int:
-        """How many a processor should hold at once. That caps their registers, so that loads overlap decoding."""
-        return max(1, RESIDENT_WARPS // self.warps)
+    def constants(self) -> dict[str, int]:
+        return {"WARPS": self.warps, "BUFFERS": self.buffers, "BLOCKS": max(1, 32 * RESIDENT_WARPS // self.threads)}
 
 
 def slice_of(*blocks: BlockType) -> int:
@@ -35,26 +44,29 @@ def tile_bytes(block: BlockType, columns: int) -> int:
 
 
 def books_bytes(*blocks: BlockType) -> int:
-    return sum(book.size for block in set(blocks) if (book := codebook(block)) is not None)
+    return sum(book.size for block in set(blocks) if (book := codebook(block)) is not None and book.size > 16)
 
 
 @cache
-def matvec_shape(card: Card, blocks: tuple[BlockType, ...], columns: int) -> Shape:
-    """As many warps as fit and share the row's slices evenly. `blocks` has two types for a gated product."""
+def matvec_shape(card: Card, blocks: tuple[BlockType, ...], columns: int, tiles: int) -> MatvecShape:
+    """`blocks` has two types for a gated product, and `tiles` is about how many a step of one row has."""
     slices = -(-columns // slice_of(*blocks))
-    stage = sum(tile_bytes(block, slice_of(*blocks)) for block in blocks)
+    stage = len(blocks) * max(tile_bytes(block, slice_of(*blocks)) for block in blocks)
+    wanted = max(-(-WANTED_WARPS * card.processors // (tiles * len(blocks))), slices // USUAL_TURNS)
     shapes = []
-    for turns in range(-(-slices // MAX_MATVEC_WARPS), slices + 1):
+    for turns in range(-(-slices // min(wanted, MAX_MATVEC_WARPS)), slices + 1):
         warps = -(-slices // turns)
-        shapes.append(Shape(warps, books_bytes(*blocks) + min(turns, 2) * warps * stage))
-    return next(shape for shape in shapes if shape.shared + 1024 * shape.warps <= min(card.shared_bytes, 96 * 1024))
+        for buffers in (turns, min(turns, 2)):
+            shared = books_bytes(*blocks) + buffers * warps * stage
+            shapes.append(MatvecShape(warps, 32 * warps * len(blocks), buffers, shared))
+    return next(shape for shape in shapes if shape.shared + 16 * shape.threads <= min(card.shared_bytes, 80 * 1024))
 
 
 @cache
-def grouped_shape(card: Card, first: BlockType, second: BlockType) -> Shape:
+def grouped_shape(card: Card, first: BlockType, second: BlockType) -> GroupedShape:
     stage = sum(tile_bytes(block, slice_of(first, second)) for block in (first, second))
     shapes = (
-        Shape(warps, books_bytes(first, second) + 2 * warps * stage + 4 * tokens * STEP, tokens)
+        GroupedShape(warps, tokens, books_bytes(first, second) + 2 * warps * stage + 4 * tokens * STEP)
         for warps, tokens in ((4, 128), (4, 64), (4, 32), (2, 32), (1, 32))
     )
     return next(shape for shape in shapes if shape.shared + 2048 <= card.shared_bytes)
