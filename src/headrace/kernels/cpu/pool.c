@@ -108,7 +108,9 @@ void parallel(int threads, Task *task, const void *job, int64_t count) {
     }
     if (pool.workers < threads - 1) hire(threads - 1);
     pool.task = task, pool.job = job, pool.count = count;
-    pool.wanted = threads - 1, pool.unfinished = count, pool.unclaimed = count;
+    pool.wanted = threads - 1;
+    pool.unfinished = count;
+    pool.unclaimed = count;  // last, for it opens the job
     wake(&pool.posted, &pool.sleepers);
     run_tasks();
     while (!is_finished(0)) await(is_finished, 0, &pool.finished, &pool.caller_sleeps);

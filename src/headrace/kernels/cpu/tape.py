@@ -1,6 +1,6 @@
 """A decode step as a list of calls, which does for the CPU what a graph does for a card.
 
-Python takes about 20 us to prepare each of a step's several hundred kernels, while every core but one waits.
+Without it, every core but one waits while Python prepares each of a step's several hundred kernels.
 """
 
 from collections.abc import Callable
