@@ -15,6 +15,9 @@ Precision = Literal["auto", "float32"]
 Split = Literal["off", "routing", "all"]
 Quantization = Literal["q8_0", "q4_0"]
 KeyValueType = Literal["fp16", "int8"]
+PeerReturn = Literal["sums", "rows"]
+PeerWire = Literal["fp16", "fp32"]
+PeerRoute = Literal["auto", "host", "p2p"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +40,12 @@ class Settings:
     mtp: Path | None = None
     prefix_cache: int = 0
     ram: int | None = None
+    peer_device: str | None = None
+    peer_vram: int | None = None
+    peer_share: float | None = None
+    peer_return: PeerReturn = "sums"
+    peer_wire: PeerWire | None = None
+    peer_route: PeerRoute = "auto"
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
@@ -45,12 +54,23 @@ class Settings:
         self._one_of("quantize", get_args(Quantization))
         self._one_of("split_activations", get_args(Split))
         self._one_of("kv", get_args(KeyValueType))
-        for name in ("vram", "context", "chunk", "ring", "ram"):
+        for name in ("vram", "context", "chunk", "ring", "ram", "peer_vram"):
             self._within(name, 1)
         for name in ("expert_cache", "kv_resident", "prefix_cache"):
             self._within(name, 0)
         self._within("parallel", 1, MAX_PARALLEL)
         self._within("spec", 0, MAX_DRAFTS)
+        self._check_peer()
+
+    def _check_peer(self) -> None:
+        """The other flags may come without --peer-device: `compare` gives them to both sides, and it to one."""
+        if self.peer_device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", self.peer_device):
+            raise HeadraceError(f"--peer-device is {self.peer_device!r}, but must be cpu or cuda:N")
+        if (share := self.peer_share) is not None and not (isinstance(share, int | float) and 0 <= share <= 1):
+            raise HeadraceError(f"--peer-share is {share!r}, but must be auto or a number from 0 to 1")
+        self._one_of("peer_return", get_args(PeerReturn))
+        self._one_of("peer_wire", get_args(PeerWire))
+        self._one_of("peer_route", get_args(PeerRoute))
 
     def _one_of(self, name: str, choices: tuple[str, ...]) -> None:
         if (value := getattr(self, name)) is not None and value not in choices:

@@ -76,6 +76,17 @@ def test_the_same_bits_whatever_the_memory(model):
     assert all(np.array_equal(logits, results[0][0]) and scored == results[0][1] for logits, scored in results)
 
 
+def test_two_lanes_give_the_bits_of_one_with_rows_and_stay_close_with_sums(model):
+    prompt, peer, results = list(range(9000, 21000)), {"peer_device": "cuda:0", "peer_vram": 3 * GIB}, []
+    for settings in ({}, peer | {"peer_return": "rows", "peer_wire": "fp32"}, peer, peer | {"expert_cache": 300 << 20}):
+        with engine_for(model, "kernels", **SETTINGS | settings) as engine:
+            runs = [(prompt, "prompt", 64), (TOKENS, "prompt", 64), (TOKENS[:64], "decode", 64)]
+            results.append(np.concatenate([logits_of(engine, *run) for run in runs]))
+    alone, rows, sums, again = results
+    print(f"median KL of FP16 sums: {(kl := np.median(divergence(alone, sums))):.1e}")
+    assert np.array_equal(alone, rows) and np.array_equal(sums, again) and kl < 5e-4
+
+
 def test_four_requests_with_and_without_drafts_get_the_text_they_get_alone(model):
     prompts = [list(range(20000 * i, 20000 * i + 700 * i)) for i in range(1, 5)]
     with engine_for(model, "kernels", **SETTINGS) as engine:

@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import triton
@@ -50,6 +51,8 @@ def main(arch):
     for mix in mixes:
         settings = Settings(device="cpu", kv="int8" if mix == "q4_k_xl" else None, context=262144)
         variants |= make_plan(headers(mix, 4), settings, card).rehearsal.launcher.variants
+    pair = make_plan(headers(mix, 4), replace(settings, peer_device="cpu"), card)
+    variants |= pair.rehearsal.launcher.variants | pair.peer.launcher.variants
     for variant, dynamic in variants.items():
         binary = compile_variant(variant, arch)
         reserved = 1024 * (arch >= 90)  # which these cards count as the kernel's own

@@ -10,7 +10,18 @@ from typing import Annotated, Any, Literal
 from typer import Argument, BadParameter, Option
 
 from headrace.errors import HeadraceError
-from headrace.settings import MAX_DRAFTS, MAX_PARALLEL, KeyValueType, Precision, Quantization, Settings, Split
+from headrace.settings import (
+    MAX_DRAFTS,
+    MAX_PARALLEL,
+    KeyValueType,
+    PeerReturn,
+    PeerRoute,
+    PeerWire,
+    Precision,
+    Quantization,
+    Settings,
+    Split,
+)
 from headrace.sizes import parse_size
 
 CONVERSATION_CACHE = "2GiB"  # the prefix cache of the server and of a chat
@@ -53,6 +64,13 @@ def _size(text: str | int) -> int:
         raise BadParameter(str(error)) from None
 
 
+def _share(text: str | float) -> float | None:
+    try:
+        return None if text == "auto" else float(text)
+    except ValueError:
+        raise BadParameter(f"{text!r} is neither auto nor a number from 0 to 1") from None
+
+
 def size_flag(help: str) -> Any:
     return Option(parser=_size, metavar="SIZE", help=help)
 
@@ -82,6 +100,14 @@ def settings_flags(
     mtp: Annotated[Path | None, Option(metavar="FILE", help="The draft head. Default: found with the model.")] = None,
     prefix_cache: Annotated[int | None, size_flag("RAM for the state of earlier prompts.")] = None,
     ram: Annotated[int | None, size_flag("Cap on RAM. Default: what is available, less a reserve.")] = None,
+    peer_device: Annotated[str | None, Option(metavar="cuda:N|cpu", help="A second device for experts.")] = None,
+    peer_vram: Annotated[int | None, size_flag("Cap on the peer's memory.")] = None,
+    peer_share: Annotated[
+        float | None, Option(parser=_share, metavar="auto|F", help="The peer's part of the experts.")
+    ] = None,
+    peer_return: Annotated[PeerReturn, Option(help="What the peer sends back for a token.")] = Settings.peer_return,
+    peer_wire: Annotated[PeerWire | None, Option(help="The type of the values that cross.")] = None,
+    peer_route: Annotated[PeerRoute, Option(help="Through host memory, or directly.")] = Settings.peer_route,
 ) -> Settings:
     return Settings(**{name: value for name, value in locals().items() if value is not None})
 

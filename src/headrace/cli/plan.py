@@ -1,7 +1,7 @@
 """`headrace plan`."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 from headrace.cli.flags import AsJson, ModelName, settings_flags, with_flags
@@ -25,13 +25,24 @@ def plan(model: ModelName = DEFAULT_MODEL, as_json: AsJson = False, *, settings:
     from headrace.engine.plan import make_plan
 
     made = make_plan(open_model(model, download=False), settings)
-    figures = _memory(made) | _speeds(made)
+    alone = (
+        make_plan(made.choices.checkpoint, replace(settings, peer_device=None, quantize=None))
+        if settings.peer_device
+        else made
+    )
+    figures = _memory(made) | _speeds(alone)
     print(json.dumps(figures) if as_json else "\n".join([made.summary(), *_describe(made, figures)]))
 
 
 def _memory(made: "Plan") -> dict[str, Any]:
+    from headrace.engine.pair_plan import PairPlan
+
     checkpoint = made.choices.checkpoint
-    figures = {"model": checkpoint.name, "architecture": checkpoint.architecture, "device": str(made.choices.device)}
+    figures: dict[str, Any] = {"model": checkpoint.name, "architecture": checkpoint.architecture}
+    figures["device"] = str(made.choices.device)
+    if isinstance(made, PairPlan) and (peer := made.peer):
+        sizes = {"budget_bytes": peer.budget_bytes, "cache_bytes": peer.cache_bytes}
+        figures["peer"] = {"device": str(made.peer_device), "share": len(peer.owned) / peer.owned.stop, **sizes}
     return figures | {
         "context": made.context,
         "downloaded": checkpoint.path.exists(),
@@ -67,7 +78,8 @@ def _describe(made: "Plan", figures: dict[str, Any]) -> list[str]:
     if not figures["speeds"]:
         return lines
     slowed = made.choices.card is not None and made.pinned_bytes < made.expert_bytes
-    lines.append(f"Expected without drafts{', were every expert in RAM' * slowed} (`headrace bench` measures it):")
+    case = "without drafts" + " or the peer" * ("peer" in figures) + ", were every expert in RAM" * slowed
+    lines.append(f"Expected {case} (`headrace bench` measures it):")
     lines.append("  prompt  prompt, tok/s  decode, tok/s")
     lines += [f"{row['prompt']:8}{row['prompt_tok_s']:15}{row['decode_tok_s']:15.0f}" for row in figures["speeds"]]
     if slowed:

@@ -47,7 +47,8 @@ class Choices:
 
     @property
     def caches_experts(self) -> bool:
-        return self.card is not None or self.settings.expert_cache is not None or self.settings.ring is not None
+        asked = self.settings.expert_cache, self.settings.ring, self.settings.peer_device
+        return self.card is not None or any(setting is not None for setting in asked)
 
     @property
     def step_rows(self) -> int:

@@ -11,18 +11,18 @@ from typing import Literal
 import numpy as np
 import torch
 
-from headrace.engine.machine import Machine, Progress
+from headrace.engine.machine import Progress
+from headrace.engine.pair_machine import machine_for
 from headrace.engine.plan import make_plan
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.scoring import Scored, by_decode, by_prompt
 from headrace.engine.sequence import Generation, History
 from headrace.errors import ContextOverflowError, HeadraceError
-from headrace.experts.lane import CachingLane
 from headrace.formats.checkpoint import Checkpoint
 from headrace.kernels.cpu.ops import pytorch_on_this_thread
 from headrace.kernels.gpu.launcher import Launcher
 from headrace.kernels.timeline import Timeline
-from headrace.request import Event, Job, LaneStatus, Request, Sampling, Status
+from headrace.request import Event, Job, Request, Sampling, Status
 from headrace.settings import Settings
 
 IDLE_S = 0.2  # without a request, before the cache takes back what prompts borrowed
@@ -44,7 +44,7 @@ class Engine:
     ) -> None:
         self.plan = make_plan(checkpoint, settings, launcher.card if launcher else None)
         self.context, self.vocab_size, self.parallel = self.plan.context, self.plan.network.vocab, settings.parallel
-        self.machine = Machine(self.plan, progress or (lambda stage, done, total: None), launcher)
+        self.machine = machine_for(self.plan, progress or (lambda stage, done, total: None), launcher)
         self.timeline: Timeline = self.machine.timeline
         self._turn = threading.Lock()  # held by whoever uses the machine
         self._wake = threading.Condition()
@@ -73,8 +73,8 @@ class Engine:
             reader = self._scheduler.reader
             with reader.open(history, reader.next_loan(history, len(tokens)), (), shared=False) as reading:
                 list(reading.layers(lambda blocks, position: None))
-        if isinstance(lane := self.machine.lane, CachingLane):
-            with lane.cache.editing():
+        for lane in self.machine.caching_lanes:
+            with lane.stream.current(), lane.cache.editing():
                 lane.cache.scores[:] = 0
 
     def submit(self, request: Request, deliver: Callable[[Event], None]) -> Job:
@@ -165,21 +165,7 @@ class Engine:
         self.timeline.recording = True
 
     def status(self) -> Status:
-        scheduler, machine, plan = self._scheduler, self.machine, self.plan
-        lane = machine.lane if isinstance(machine.lane, CachingLane) else None
-        tallies = lane.cache.host.tallies.numpy() if lane else np.zeros((len(machine.network.experts), 2), np.int64)
-        lookups, misses = tallies.sum(0).tolist()
-        fetched = int(tallies[:, 1] @ [layer.layout.nbytes for layer in machine.network.experts])
-        lane_status = LaneStatus(
-            device=str(plan.choices.device),
-            budget_bytes=plan.card_bytes or plan.arena_bytes + plan.dense_bytes,
-            dense_bytes=plan.dense_bytes,
-            context_bytes=machine.context.nbytes,
-            cache_bytes=lane.cache.nbytes if lane else 0,
-            link_bytes=lane.link.nbytes + fetched * machine.steps_without_host if lane else 0,
-            lookups=lookups,
-            hits=lookups - misses,
-        )
+        scheduler, machine = self._scheduler, self.machine
         return Status(
             fault=self._fault,
             stalled_s=time.monotonic() - self._progress_at if scheduler.has_work else 0.0,
@@ -187,13 +173,15 @@ class Engine:
             waiting=len(scheduler.waiting),
             host_bytes=machine.store.nbytes if machine.store else 0,
             prefix_cache_bytes=scheduler.prefixes.nbytes,
-            lanes=[lane_status],
+            lanes=machine.lane_statuses(),
         )
 
     def placement(self) -> Sequence[bytes]:
-        layers, lane = self.machine.network.experts, self.machine.lane
-        cached = lane.cache.slots >= 0 if isinstance(lane, CachingLane) else np.zeros(len(layers) * layers[0].count)
-        return [row.tobytes() for row in cached.astype(np.uint8).reshape(len(layers), -1)]
+        layers = self.machine.network.experts
+        holders = np.zeros(len(layers) * layers[0].count, np.uint8)
+        for number, lane in enumerate(self.machine.caching_lanes, 1):
+            holders[lane.cache.slots >= 0] = number
+        return [row.tobytes() for row in holders.reshape(len(layers), -1)]
 
     def close(self) -> None:
         """Cancels the requests under way, and frees the memory."""
@@ -204,7 +192,8 @@ class Engine:
             self._wake.notify()
         self._thread.join()
         if self._fault is None and self.plan.choices.device.type == "cuda":
-            torch.cuda.synchronize(self.plan.choices.device)
+            for device in {lane.stream.device for lane in self.machine.caching_lanes if lane.stream.cuda}:
+                torch.cuda.synchronize(device)
         del self._scheduler, self.machine
         gc.collect()
         if self.plan.choices.device.type == "cuda":

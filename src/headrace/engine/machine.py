@@ -3,16 +3,19 @@
 from collections.abc import Callable
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from headrace.engine.choices import Choices
 from headrace.engine.context import Context, PageLayout
+from headrace.engine.pair_plan import PeerPlan
 from headrace.engine.plan import Plan
 from headrace.engine.resident import make_ops, place_resident
 from headrace.errors import HeadraceError
 from headrace.experts.cache import Cache, allocate_directory
 from headrace.experts.dispatch import Dispatch
-from headrace.experts.lane import CachingLane, Lane
+from headrace.experts.lane import CachingLane, Lane, LaneParts
 from headrace.experts.link import Link
 from headrace.experts.store import HostStore, read_extent
 from headrace.formats.checkpoint import StoredTensor
@@ -20,8 +23,10 @@ from headrace.formats.quantize import fill
 from headrace.kernels.cpu.ops import pytorch_on_this_thread
 from headrace.kernels.gpu.launcher import CardLauncher, Launcher
 from headrace.kernels.memory import Stack
+from headrace.kernels.operands import Directory
 from headrace.kernels.streams import HostBuffer, Stream
 from headrace.kernels.timeline import Timeline
+from headrace.request import LaneStatus
 from headrace.sizes import format_size
 
 Progress = Callable[[str, int, int], None]
@@ -75,23 +80,61 @@ class Machine:
     @property
     def steps_without_host(self) -> bool:
         """Whether kernels look experts up and fetch them, so that a step can be a graph."""
-        return self.choices.fused and self.store is not None and self.store.all_pinned
+        return self._fetches_by_kernel(self.choices)
+
+    def _fetches_by_kernel(self, choices: Choices) -> bool:
+        return choices.fused and self.store is not None and self.store.all_pinned
 
     def _make_lane(self, pool: Tensor, step_ring: Tensor, progress: Progress) -> Lane:
         plan, layers = self.plan, self.network.experts
         if not self.choices.caches_experts:
             return Lane(self.stream, pool, layers)
         self.store = HostStore(layers, plan.pinned_bytes, self.stream, partial(progress, "Loading experts"))
-        directory = self.resident.directory
-        if not self.steps_without_host:
+        parts = self._lane_parts(plan, self.stream, pool, step_ring, self.resident.directory, "link")
+        return self._caching_lane(parts, progress)
+
+    def _caching_lane(self, parts: LaneParts, progress: Progress) -> CachingLane:
+        return CachingLane(*parts)
+
+    def _lane_parts(
+        self, plan: Plan | PeerPlan, stream: Stream, pool: Tensor, step_ring: Tensor, directory: Directory, track: str
+    ) -> LaneParts:
+        assert self.store is not None
+        layers, without_host = self.network.experts, self._fetches_by_kernel(plan.choices)
+        if not without_host:
             room = torch.empty(64 * len(directory.slots) + 4096, dtype=torch.uint8)
             directory = allocate_directory(Stack(room), len(layers), layers[0].count)
         address, layouts = pool.data_ptr() + plan.cache_offset, [layer.layout for layer in layers]
-        cache = Cache(directory, layouts, range(layers[0].count), address, plan.cache_bytes)
-        if self.steps_without_host:
+        cache = Cache(directory, layouts, plan.owned, address, plan.cache_bytes)
+        if without_host:
             directory.homes.copy_(torch.from_numpy(self.store.homes()))
-        link = Link(self.store, self.timeline.track("link", Stream(self.choices.device)))
-        return CachingLane(self.stream, pool, cache, link, None if self.steps_without_host else step_ring)
+        link = Link(self.store, self.timeline.track(track, Stream(stream.device)))
+        return stream, pool, cache, link, None if without_host else step_ring
+
+    @property
+    def caching_lanes(self) -> list[CachingLane]:
+        return [self.lane] if isinstance(self.lane, CachingLane) else []
+
+    def lane_statuses(self) -> list[LaneStatus]:
+        plan = self.plan
+        budget = plan.card_bytes or plan.arena_bytes + plan.dense_bytes
+        return [self._lane_status(self.lane, self.choices, budget, plan.dense_bytes, self.context.nbytes)]
+
+    def _lane_status(self, of: Lane, choices: Choices, budget: int, dense: int, context: int) -> LaneStatus:
+        layers, lane = self.network.experts, of if isinstance(of, CachingLane) else None
+        tallies = lane.cache.host.tallies.numpy() if lane else np.zeros((len(layers), 2), np.int64)
+        lookups, misses = tallies.sum(0).tolist()
+        fetched = int(tallies[:, 1] @ [layer.layout.nbytes for layer in layers])
+        return LaneStatus(
+            device=str(choices.device),
+            budget_bytes=budget,
+            dense_bytes=dense,
+            context_bytes=context,
+            cache_bytes=lane.cache.nbytes if lane else 0,
+            link_bytes=lane.link.nbytes + fetched * self._fetches_by_kernel(choices) if lane else 0,
+            lookups=lookups,
+            hits=lookups - misses,
+        )
 
     def _place_on_host(self, tensor: StoredTensor) -> Tensor:
         buffer, start = HostBuffer(tensor.nbytes), 0

@@ -46,6 +46,7 @@ class Plan:
         self.rehearsal = rehearsal = Rehearsal(choices)
         self.network = network = rehearsal.network
         self.pages = PageLayout(network.pages, settings.kv_resident)
+        self.owned = range(network.experts[0].count)  # each layer's experts that this lane computes
         self.expert_bytes = sum(layer.nbytes for layer in network.experts)
         self.dense_bytes = sum(tensor.nbytes for tensor, _ in rehearsal.resident.uploads)
         self.resident_bytes, self.step_bytes = rehearsal.resident_bytes, rehearsal.step_bytes
@@ -64,9 +65,8 @@ class Plan:
     def _plan_arena(self) -> None:
         choices, settings = self.choices, self.choices.settings
         fixed = self.resident_bytes + self.step_bytes + self.step_ring_bytes
-        wanted_cache = min(
-            self.expert_bytes, self.expert_bytes if settings.expert_cache is None else settings.expert_cache
-        )
+        owned_bytes = len(self.owned) * sum(layer.layout.nbytes for layer in self.network.experts)
+        wanted_cache = min(owned_bytes, owned_bytes if settings.expert_cache is None else settings.expert_cache)
         wanted_cache *= choices.caches_experts
         largest_loan = self._loan(choices.longest_pass, self.context).nbytes
         self.smallest_loan_bytes = self._loan(choices.sub_chunk, self.context, lean=True).nbytes
@@ -74,7 +74,7 @@ class Plan:
         self.overhead_bytes = 0
         if choices.card is not None and (choices.device.type == "cuda" or settings.vram):
             self.overhead_bytes = overhead_bytes(choices)
-            budget = card_budget(choices.device, settings.vram, "--vram")
+            budget = self._budget()
             needed = self.overhead_bytes + fixed + self.smallest_loan_bytes + self.pages.pool_bytes(self.context)
             if needed > budget:
                 raise HeadraceError(self._too_small(budget, needed))
@@ -83,7 +83,10 @@ class Plan:
         self.cache_bytes = min(wanted_cache, self.pool_bytes)
         self.cache_offset = min(largest_loan, self.pool_bytes - aligned(self.cache_bytes))
         layouts, count = [layer.layout for layer in self.network.experts], self.network.experts[0].count
-        self.cached_experts = len(lay_slots(layouts, count, range(count), self.cache_bytes)[1])
+        self.cached_experts = len(lay_slots(layouts, count, self.owned, self.cache_bytes)[1])
+
+    def _budget(self) -> int:
+        return card_budget(self.choices.device, self.choices.settings.vram, "--vram")
 
     def _too_small(self, budget: int, needed: int) -> str:
         given = "--vram is" if self.choices.settings.vram else f"{self.choices.device} has room for"
@@ -95,11 +98,11 @@ class Plan:
             "or --kv-resident"
         )
 
-    def _plan_ram(self) -> None:
+    def _plan_ram(self, other_bytes: int = 0) -> None:
         choices, settings = self.choices, self.choices.settings
         process = anonymous_bytes() + PROCESS_GROWTH * (choices.card is not None)
         budget = settings.ram or max(0, available_ram() + anonymous_bytes() - SYSTEM_RESERVE)
-        fixed = settings.parallel * self.pages.host_pages(self.context) * self.pages.far_bytes
+        fixed = other_bytes + settings.parallel * self.pages.host_pages(self.context) * self.pages.far_bytes
         fixed += 2 * min(STAGING_BYTES, self._largest_layer) * choices.caches_experts
         fixed += self.rehearsal.host_bytes + choices.longest_pass * self.network.ngram_bytes if choices.card else 0
         fixed += (quantized := quantized_bytes(choices.checkpoint))
@@ -139,6 +142,7 @@ class Plan:
     def _loan(self, tokens: int, end: int, lean: bool = False) -> Loan:
         """The ring should hold what the link carries during a layer's dense steps, and at most a layer and a bit."""
         layers = 0.1 if lean else min(0.3 + tokens / 16384, 1.25)
+        layers *= len(self.owned) / self.network.experts[0].count
         ring = self.choices.settings.ring or max(int(layers * self._largest_layer), 3 * self._largest_blob)
         scratch = self._pass_bytes(aligned(tokens, 64)) + self.pages.staging_bytes(end)
         return Loan(tokens, scratch, aligned(ring) * self.choices.caches_experts)
@@ -150,9 +154,12 @@ class Plan:
         for passes in range(-(-chunks * grid // self.choices.longest_pass), chunks + 1):
             stop = min(end, (first + -(-chunks // passes)) * grid)
             loan = self._loan(stop - start, stop)
-            if loan.nbytes + other_bytes + self.pages.pool_bytes(stop) <= self.pool_bytes:
+            if self._fits(loan, other_bytes + self.pages.pool_bytes(stop)):
                 return loan
         return self._loan(stop - start, stop, lean=True)
+
+    def _fits(self, loan: Loan, other_bytes: int) -> bool:
+        return loan.nbytes + other_bytes <= self.pool_bytes
 
     def summary(self) -> str:
         choices, size = self.choices, format_size
@@ -200,4 +207,6 @@ def card_budget(device: torch.device, cap: int | None, flag: str) -> int:
 
 
 def make_plan(checkpoint: Checkpoint, settings: Settings, card: Card | None = None) -> Plan:
-    return Plan(choose(checkpoint, settings, card))
+    from headrace.engine.pair_plan import PairPlan  # which builds on this module
+
+    return (PairPlan if settings.peer_device else Plan)(choose(checkpoint, settings, card))

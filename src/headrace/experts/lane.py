@@ -90,6 +90,14 @@ class Lane:
         return mixture
 
 
+LaneParts = tuple[Stream, Tensor, Cache, Link, Tensor | None]
+
+
+def routed_experts(groups: Groups) -> NDArray[np.bool_]:
+    """Waits for the router."""
+    return np.diff(groups.starts.cpu().numpy()) > 0
+
+
 class CachingLane(Lane):
     """`step_ring` is given if the host must run decode's look-ups: it takes the experts that find no slot."""
 
@@ -172,19 +180,27 @@ class CachingLane(Lane):
             if recent is not None:
                 self.cache.credit(recent)
 
-    def run(self, ops: Ops, layer: int, x: Tensor, routing: Routing, mark: Mark) -> Mixture:
+    def unplanned(self, layer: int) -> range:
+        """The layer's experts whose copies wait for its router."""
+        batches, owned = self._batches[layer], self.cache.shelves[layer].owned
+        return range(batches[-1].span.stop if batches else owned.start, owned.stop)
+
+    def plan_rest(self, layer: int, routed: NDArray[np.bool_]) -> None:
         assert self._ring is not None
-        shelf, mixture = self.cache.shelves[layer], new_mixture(ops, x, routing)
-        groups = ops.experts.group(routing, shelf.experts)
-        batches = self._batches[layer]
-        if rest := range(batches[-1].span.stop if batches else shelf.owned.start, shelf.owned.stop):
-            mark("wait for copies")
-            routed = np.diff(groups.starts.cpu().numpy()) > 0
-            batches += self._ring.plan(replace(shelf, owned=rest), routed, self._addresses[layer])
+        if rest := self.unplanned(layer):
+            shelf = replace(self.cache.shelves[layer], owned=rest)
+            self._batches[layer] += self._ring.plan(shelf, routed, self._addresses[layer])
             self._ring.feed()
             self._plan_ahead(layer + 1)
+
+    def run(self, ops: Ops, layer: int, x: Tensor, routing: Routing, mark: Mark) -> Mixture:
+        assert self._ring is not None
+        mixture, groups = new_mixture(ops, x, routing), ops.experts.group(routing, self.layers[layer].count)
+        if self.unplanned(layer):
+            mark("wait for copies")
+            self.plan_rest(layer, routed_experts(groups))
         table = self._table(ops, 0, layer, self._addresses[layer])
-        self._multiply(ops, self._ring, batches, x, groups, table, mixture.rows, mark)
+        self._multiply(ops, self._ring, self._batches[layer], x, groups, table, mixture.rows, mark)
         return mixture
 
     def decode(self, ops: Ops, layer: int, x: Tensor, routing: Routing) -> Mixture:

@@ -41,6 +41,8 @@ class Stream:
     def __init__(self, device: torch.device, urgent: bool = False) -> None:
         self.device = device
         self.cuda = torch.cuda.Stream(device, -int(urgent)) if device.type == "cuda" else None
+        if self.cuda is not None:  # asked now, since the driver refuses some questions about a stream under capture
+            self._context = checked(driver.cuStreamGetCtx(self.cuda.cuda_stream))
 
     @contextmanager
     def current(self) -> Iterator[None]:
@@ -49,7 +51,7 @@ class Stream:
             yield
             return
         with torch.cuda.device(self.device), torch.cuda.stream(self.cuda):
-            checked(driver.cuCtxSetCurrent(checked(driver.cuStreamGetCtx(self.cuda.cuda_stream))))
+            checked(driver.cuCtxSetCurrent(self._context))
             yield
 
     def copy(self, to: int, source: int, nbytes: int) -> None:

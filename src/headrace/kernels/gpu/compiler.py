@@ -26,6 +26,7 @@ class CudaKernel:
 
     file: str
     name: str
+    overlaps: bool = True  # whether it may start before the previous kernel ends
 
 
 @dataclass(frozen=True)

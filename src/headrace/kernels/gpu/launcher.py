@@ -171,7 +171,7 @@ class CardLauncher(Launcher):
             pool.shutdown(wait=False, cancel_futures=True)
 
     def _load(self, variant: Variant, binary: Binary) -> _Function:
-        overlaps = isinstance(variant.kernel, CudaKernel) and self.card.arch >= 90
+        overlaps = isinstance(variant.kernel, CudaKernel) and variant.kernel.overlaps and self.card.arch >= 90
         self.functions[variant] = _Function(binary, overlaps)
         return self.functions[variant]
 
