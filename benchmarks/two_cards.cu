@@ -1,0 +1,50 @@
+// The kernels of emulated_link.py and two_cards.py.
+#include "common.cuh"
+
+DEVICE u64 now_ns() {
+#ifdef __CUDA_ARCH__
+  u64 time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+#else
+  return __builtin_ia32_rdtsc();  // the tests' emulator needs only a clock that runs
+#endif
+}
+
+// Before a transfer: notes the time, and the counter if there is one.
+__global__ void stamp(u64* note, const u64* counter) {
+  wait_for_inputs();
+  if (!threadIdx.x) note[0] = now_ns(), note[1] = counter ? *counter : 0;
+}
+
+// After it: books `units` of `unit_bytes`, or as many as the counter rose by, and ends when they would have crossed.
+// way[0] is when the link is next free, and way[1] the bytes so far. Small turns let transfers share the link.
+__global__ void hold(u64* way, const float* ns_per_byte, const u64* note, const u64* counter, int units,
+                     int unit_bytes) {
+  constexpr i64 TURN_BYTES = 256 << 10;
+  wait_for_inputs();
+  float pace = *ns_per_byte;
+  if (threadIdx.x || pace == 0) return;
+  i64 nbytes = (counter ? i64(*counter - note[1]) : units) * unit_bytes;
+  u64 time = note ? note[0] : now_ns();
+  atomicAdd(way + 1, (u64)nbytes);
+  for (; nbytes > 0; nbytes -= TURN_BYTES) {
+    u64 turn = u64((nbytes < TURN_BYTES ? nbytes : TURN_BYTES) * pace);
+    atomicMax(way, time);
+    time = atomicAdd(way, turn) + turn;
+    while (now_ns() < time) {
+    }
+  }
+}
+
+// Adds one expert's weighted rows to their tokens' sums.
+__global__ void add_expert(const u16* rows, const float* weights, const int* pairs, const int* starts, float* sums,
+                           int expert, int choices, int width) {
+  wait_for_inputs();
+  for (int i = starts[expert] + blockIdx.x; i < starts[expert + 1]; i += gridDim.x) {
+    i64 pair = pairs[i];
+    float* sum = sums + pair / choices * width;
+    for (int column = threadIdx.x; column < width; column += blockDim.x)
+      sum[column] = fmaf(weights[pair], load(rows + pair * width + column), sum[column]);
+  }
+}
