@@ -40,6 +40,7 @@ class Settings:
     mtp: Path | None = None
     prefix_cache: int = 0
     ram: int | None = None
+    cpu_share: float | None = None
     peer_device: str | None = None
     peer_vram: int | None = None
     peer_share: float | None = None
@@ -60,14 +61,14 @@ class Settings:
             self._within(name, 0)
         self._within("parallel", 1, MAX_PARALLEL)
         self._within("spec", 0, MAX_DRAFTS)
+        self._share("cpu_share")
         self._check_peer()
 
     def _check_peer(self) -> None:
         """The other flags may come without --peer-device: `compare` gives them to both sides, and it to one."""
         if self.peer_device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", self.peer_device):
             raise HeadraceError(f"--peer-device is {self.peer_device!r}, but must be cpu or cuda:N")
-        if (share := self.peer_share) is not None and not (isinstance(share, int | float) and 0 <= share <= 1):
-            raise HeadraceError(f"--peer-share is {share!r}, but must be auto or a number from 0 to 1")
+        self._share("peer_share")
         self._one_of("peer_return", get_args(PeerReturn))
         self._one_of("peer_wire", get_args(PeerWire))
         self._one_of("peer_route", get_args(PeerRoute))
@@ -75,6 +76,10 @@ class Settings:
     def _one_of(self, name: str, choices: tuple[str, ...]) -> None:
         if (value := getattr(self, name)) is not None and value not in choices:
             raise HeadraceError(f"{_flag(name)} is {value!r}, but must be one of {', '.join(choices)}")
+
+    def _share(self, name: str) -> None:
+        if (share := getattr(self, name)) is not None and not (isinstance(share, int | float) and 0 <= share <= 1):
+            raise HeadraceError(f"{_flag(name)} is {share!r}, but must be auto or a number from 0 to 1")
 
     def _within(self, name: str, low: int, high: int | None = None) -> None:
         if (value := getattr(self, name)) is None:

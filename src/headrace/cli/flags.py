@@ -100,6 +100,9 @@ def settings_flags(
     mtp: Annotated[Path | None, Option(metavar="FILE", help="The draft head. Default: found with the model.")] = None,
     prefix_cache: Annotated[int | None, size_flag("RAM for the state of earlier prompts.")] = None,
     ram: Annotated[int | None, size_flag("Cap on RAM. Default: what is available, less a reserve.")] = None,
+    cpu_share: Annotated[
+        float | None, Option(parser=_share, metavar="auto|F", help="The part of missed experts that the CPU computes.")
+    ] = None,
     peer_device: Annotated[str | None, Option(metavar="cuda:N|cpu", help="A second device for experts.")] = None,
     peer_vram: Annotated[int | None, size_flag("Cap on the peer's memory.")] = None,
     peer_share: Annotated[
