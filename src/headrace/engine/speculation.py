@@ -17,7 +17,7 @@ class Acceptance:
 
     right: float = 1.4
     tried: float = 2.0
-    idle_steps: int = 0
+    idle_steps: int = IDLE_PROBE_STEPS - 1  # so that every sequence gets one try
 
     @property
     def rate(self) -> float:

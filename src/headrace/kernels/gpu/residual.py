@@ -19,7 +19,8 @@ JOIN_PREVIOUS = CudaKernel("rows.cu", "join_previous")
 BLEND = CudaKernel("exact.cu", "blend")
 
 BLEND_TILES = {"TILE_TOKENS": 128, "TILE_CHANNELS": 32, "TILE_RANK": 64, "num_warps": 8, "num_stages": 2}
-BLEND_TILES["maxnreg"] = 128  # two blocks a processor: one multiplies while the other reads the streams
+# Two blocks a processor: one multiplies while the other reads the streams. More than 4 streams do not fit in that.
+BLEND_TILES["maxnreg"] = 128
 SMALL_BLEND_TILES = {"TILE_TOKENS": 64, "TILE_CHANNELS": 16, "TILE_RANK": 32, "num_warps": 4, "num_stages": 2}
 
 
@@ -121,7 +122,7 @@ class PromptStreams(CardStreams):
         self.launcher.triton(
             split.bottleneck, (count,), *args, **sizes, OUTPUTS=outputs, TILE=triton.next_power_of_2(outputs)
         )
-        tiles = BLEND_TILES if card.arch == 90 else SMALL_BLEND_TILES
+        tiles = BLEND_TILES if card.arch == 90 and streams <= 4 else SMALL_BLEND_TILES
         self.launcher.triton(
             split.blend,
             (triton.cdiv(count, tiles["TILE_TOKENS"]) * triton.cdiv(width, tiles["TILE_CHANNELS"]),),
