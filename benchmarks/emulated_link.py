@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+from headrace.experts.sharing import SharingLane
 from headrace.kernels.gpu.compiler import CudaKernel
 from headrace.kernels.operands import MAX_STEP_ROWS
 
@@ -38,16 +39,16 @@ class EmulatedLink:
         return int(self._ways[IN, 1])
 
     @contextmanager
-    def carrying(self, site, way, units, unit_bytes=1, counter=None, brief=False):
+    def carrying(self, site, way, units, unit_bytes=1, counter=None, late=False):
         """Around a transfer on the current stream. A site's transfers must not overlap each other.
 
-        A `brief` one is charged in full after it ends, which saves a launch.
+        A `late` one is charged in full after it ends, which without a counter saves a launch.
         """
-        note = None if brief else self._notes[self._sites.setdefault(site, len(self._sites))]
-        if not brief:
+        note = self._notes[self._sites.setdefault(site, len(self._sites))]
+        if counter is not None or not late:
             self.launcher.cuda(STAMP, (1,), 32, note, counter)
         yield
-        self.launcher.cuda(HOLD, (1,), 32, self._ways[way], self._pace, note, counter, units, unit_bytes)
+        self.launcher.cuda(HOLD, (1,), 32, self._ways[way], self._pace, note, counter, units, unit_bytes, int(late))
 
     def hold_experts(self, lane, decode_ops):
         link, experts = lane.link, decode_ops.experts
@@ -67,12 +68,33 @@ class EmulatedLink:
         link.scatter = lambda copies: copied(sum(sizes[layer] for _, layer, _ in copies), scatter, copies)
         experts.fetch_and_multiply = fetched
 
+    def hold_desk(self, lane):
+        """The CPU's rows come in: in decode one for each of its experts, and on a prompt those that it wrote."""
+        decode, run, multiply, rows = lane.decode, lane.run, lane.clerk.multiply, [0]
+        row_bytes, count = lane.desk.rows[0, 0].nbytes, lane.layers[0].count
+
+        def decoded(ops, layer, *args):
+            with self.carrying("rows", IN, 0, row_bytes, lane.mapped_desk.tallies[layer], late=True):
+                return decode(ops, layer, *args)
+
+        def counted(layer, experts):
+            rows[0] = int((experts < count).sum())
+            multiply(layer, experts)
+
+        def ran(*args):
+            rows[0] = 0
+            mixture = run(*args)
+            with self.carrying("rows", IN, rows[0], row_bytes, late=True):
+                return mixture
+
+        lane.decode, lane.run, lane.clerk.multiply = decoded, ran, counted
+
     def held(self, function, way, token_bytes):
         """A method of a `Post` whose last argument is a slice of rows."""
 
         def call(*args):
             tokens = args[-1].stop - args[-1].start
-            with self.carrying(function.__name__, way, tokens, token_bytes, brief=tokens <= MAX_STEP_ROWS):
+            with self.carrying(function.__name__, way, tokens, token_bytes, late=tokens <= MAX_STEP_ROWS):
                 function(*args)
 
         return call
@@ -92,7 +114,7 @@ def hold_posts(lane, primary, peer):
     def merged(scratch, own, routing, replies):
         if replies.data_ptr() != post.replies.data_ptr():  # they have landed already
             return merge(scratch, own, routing, replies)
-        with primary.carrying("merge", IN, len(replies), reply_bytes(terms), brief=len(replies) <= MAX_STEP_ROWS):
+        with primary.carrying("merge", IN, len(replies), reply_bytes(terms), late=len(replies) <= MAX_STEP_ROWS):
             return merge(scratch, own, routing, replies)
 
     post.send, post.merge = primary.held(post.send, OUT, input_bytes), merged
@@ -110,6 +132,8 @@ def hold_machine(machine, speeds):
         with lane.stream.current():
             links.append(EmulatedLink(ops.experts.launcher, bytes_s))
             links[-1].hold_experts(lane, ops)
+            if isinstance(lane, SharingLane):
+                links[-1].hold_desk(lane)
         lane.stream.synchronize()
     if len(links) == 2:
         hold_posts(machine.lane, *links)

@@ -21,8 +21,7 @@ from unittest.mock import patch
 import torch
 
 from benchmarks.emulated_link import OUT, SOURCE, hold_machine, hold_posts, reply_bytes
-from headrace.engine.engine import Engine
-from headrace.engine.pair_machine import machine_for
+from headrace.engine.engine import Engine, machine_for
 from headrace.engine.rates import measure_rates
 from headrace.experts.mail import Post
 from headrace.experts.store import HostStore

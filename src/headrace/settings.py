@@ -47,6 +47,7 @@ class Settings:
     peer_return: PeerReturn = "sums"
     peer_wire: PeerWire | None = None
     peer_route: PeerRoute = "auto"
+    layer_split: int | Literal["auto"] | None = None
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
@@ -68,6 +69,12 @@ class Settings:
         """The other flags may come without --peer-device: `compare` gives them to both sides, and it to one."""
         if self.peer_device is not None and not re.fullmatch(r"cpu|cuda(:\d+)?", self.peer_device):
             raise HeadraceError(f"--peer-device is {self.peer_device!r}, but must be cpu or cuda:N")
+        if self.cpu_share and (self.peer_device is not None or self.layer_split is not None):
+            raise HeadraceError(
+                "--cpu-share works with one card only: leave it out, or --peer-device and --layer-split"
+            )
+        if self.layer_split != "auto":
+            self._within("layer_split", 1)
         self._share("peer_share")
         self._one_of("peer_return", get_args(PeerReturn))
         self._one_of("peer_wire", get_args(PeerWire))

@@ -92,7 +92,7 @@ def test_only_the_span_is_written(library, scratch):
 
 def test_the_plain_function_runs_on_several_threads_at_once(library, scratch):
     native, layer = NativeExperts(library, 3, scratch, Dense()), Layer(("IQ3_S", "IQ3_S", "Q2_0"), 256, 128)
-    function = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(native.function)
+    function = library.cdll.multiply_experts
     x = torch.randn(4, 256).half()
     expected, groups = layer.run(native, x), layer.groups(native, x)
 

@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <ucontext.h>
 
 #define DEVICE static inline
@@ -133,6 +134,7 @@ DEVICE To cast(From from) {
 DEVICE void __syncthreads() { emulator::arrive(emulator::block); }
 DEVICE void __syncwarp() { emulator::arrive(emulator::warps[threadIdx.x / 32]); }
 DEVICE void __threadfence() {}
+DEVICE void __threadfence_system() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 template <class T> DEVICE T __shfl_sync(u32, T x, int lane) {
   memcpy(&x, emulator::exchange(&x, sizeof x)[lane % 32], sizeof x);
   return x;
@@ -171,6 +173,15 @@ DEVICE void copy_async(void* to, const void* from) { *(uint4*)to = *(const uint4
 DEVICE void copy_async_once(void* to, const void* from) { copy_async(to, from); }
 DEVICE uint4 load_once(const uint4* from) { return *from; }
 DEVICE uint4 __ldcg(const uint4* from) { return *from; }
+DEVICE uint4 load_fresh(const uint4* from) {
+  auto words = (const volatile u32*)from;
+  return {words[0], words[1], words[2], words[3]};
+}
+DEVICE u64 now_ns() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return time.tv_sec * 1000000000ull + time.tv_nsec;
+}
 DEVICE void await_copies() {}
 
 DEVICE u32 permute(u32 low, u32 high, u32 selector) {

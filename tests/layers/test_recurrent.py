@@ -29,7 +29,7 @@ def loader_of(folder, device="cpu", **overrides):
     checkpoint = open_checkpoint(write_flash(folder / "flash.gguf", layers=2, **overrides))
     memory = Stack(torch.empty(8 << 20, dtype=torch.uint8, device=device))
     options = {"in_place": True, "slots": 2, "context": 64, "run_rows": 3, "cache_type": "fp32"}
-    return Loader(checkpoint=checkpoint, memory=memory, prefix="blk.1.", **options)
+    return Loader(checkpoint=checkpoint, memory=memory, prefix="blk.1.", place_on_host=None, **options)
 
 
 def test_delta_net_decodes_in_one_spelling_what_it_reads_in_the_other(tmp_path):

@@ -71,6 +71,13 @@ def _share(text: str | float) -> float | None:
         raise BadParameter(f"{text!r} is neither auto nor a number from 0 to 1") from None
 
 
+def _split(text: str | int) -> str | int:
+    try:
+        return text if text == "auto" else int(text)
+    except ValueError:
+        raise BadParameter(f"{text!r} is neither auto nor a number of layers") from None
+
+
 def size_flag(help: str) -> Any:
     return Option(parser=_size, metavar="SIZE", help=help)
 
@@ -103,7 +110,7 @@ def settings_flags(
     cpu_share: Annotated[
         float | None, Option(parser=_share, metavar="auto|F", help="The part of missed experts that the CPU computes.")
     ] = None,
-    peer_device: Annotated[str | None, Option(metavar="cuda:N|cpu", help="A second device for experts.")] = None,
+    peer_device: Annotated[str | None, Option(metavar="cuda:N|cpu", help="A second device.")] = None,
     peer_vram: Annotated[int | None, size_flag("Cap on the peer's memory.")] = None,
     peer_share: Annotated[
         float | None, Option(parser=_share, metavar="auto|F", help="The peer's part of the experts.")
@@ -111,6 +118,9 @@ def settings_flags(
     peer_return: Annotated[PeerReturn, Option(help="What the peer sends back for a token.")] = Settings.peer_return,
     peer_wire: Annotated[PeerWire | None, Option(help="The type of the values that cross.")] = None,
     peer_route: Annotated[PeerRoute, Option(help="Through host memory, or directly.")] = Settings.peer_route,
+    layer_split: Annotated[
+        Any, Option(parser=_split, metavar="auto|N", help="Give the second card the first N layers, and not experts.")
+    ] = None,
 ) -> Settings:
     return Settings(**{name: value for name, value in locals().items() if value is not None})
 

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from headrace.engine.plan import Plan
 
 PROMPT_LENGTHS = (512, 2048, 8192, 32768)
-BYTE_FIGURES = ("card", "dense", "expert", "cache", "host", "pinned", "prefix_cache", "disk")
+OWN_FIGURES, SUMMED_FIGURES = ("card", "cache", "host", "prefix_cache"), ("dense", "expert", "pinned", "disk")
 
 
 @with_flags(settings=settings_flags)
@@ -25,11 +25,8 @@ def plan(model: ModelName = DEFAULT_MODEL, as_json: AsJson = False, *, settings:
     from headrace.engine.plan import make_plan
 
     made = make_plan(open_model(model, download=False), settings)
-    alone = (
-        make_plan(made.choices.checkpoint, replace(settings, peer_device=None, quantize=None))
-        if settings.peer_device
-        else made
-    )
+    lone = replace(settings, peer_device=None, layer_split=None, quantize=None)
+    alone = make_plan(made.choices.checkpoint, lone) if made.choices.has_two_lanes else made
     figures = _memory(made) | _speeds(alone)
     print(json.dumps(figures) if as_json else "\n".join([made.summary(), *_describe(made, figures)]))
 
@@ -43,11 +40,15 @@ def _memory(made: "Plan") -> dict[str, Any]:
     if isinstance(made, PairPlan) and (peer := made.peer):
         sizes = {"budget_bytes": peer.budget_bytes, "cache_bytes": peer.cache_bytes}
         figures["peer"] = {"device": str(made.peer_device), "share": len(peer.owned) / peer.owned.stop, **sizes}
+    for front in made.stages[:-1]:
+        sizes = {"budget_bytes": front.card_bytes, "cache_bytes": front.cache_bytes}
+        figures["peer"] = {"device": str(front.choices.device), "layers": len(front.network.layers), **sizes}
     return figures | {
         "context": made.context,
         "downloaded": checkpoint.path.exists(),
         "file_bytes": sum(tensor.nbytes for tensor in checkpoint.tensors.values()),
-        **{f"{name}_bytes": getattr(made, f"{name}_bytes") for name in BYTE_FIGURES},
+        **{f"{name}_bytes": getattr(made, f"{name}_bytes") for name in OWN_FIGURES},
+        **{f"{name}_bytes": made.total(f"{name}_bytes") for name in SUMMED_FIGURES},
         "cached_share": made.cached_share,
     }
 
@@ -71,18 +72,21 @@ def _describe(made: "Plan", figures: dict[str, Any]) -> list[str]:
     state = "on this machine" if figures["downloaded"] else "to download"
     lines = [
         f"  files: {format_size(figures['file_bytes'])} {state}, "
-        f"of which {format_size(made.disk_bytes)} are read as the model runs",
+        f"of which {format_size(figures['disk_bytes'])} are read as the model runs",
         f"  measured: {link}memory {rates['memory_bytes_s'] / 1e9:.0f} GB/s, "
         f"matrix products {rates['matrix_flop_s'] / 1e12:.3g} TFLOP/s",
     ]
     if not figures["speeds"]:
         return lines
-    slowed = made.choices.card is not None and made.pinned_bytes < made.expert_bytes
-    case = "without drafts" + " or the peer" * ("peer" in figures) + ", were every expert in RAM" * slowed
+    lacking = figures["expert_bytes"] - figures["pinned_bytes"]
+    slowed = made.choices.card is not None and lacking > 0
+    case = "without drafts" + " or the peer" * ("peer" in figures) + " or the CPU" * (made.cpu_share is not None)
+    case += ", were every expert in RAM" * slowed
     lines.append(f"Expected {case} (`headrace bench` measures it):")
     lines.append("  prompt  prompt, tok/s  decode, tok/s")
     lines += [f"{row['prompt']:8}{row['prompt_tok_s']:15}{row['decode_tok_s']:15.0f}" for row in figures["speeds"]]
     if slowed:
-        lacking = format_size(made.expert_bytes - made.pinned_bytes)
-        lines.append(f"For that, free {lacking} more of RAM, raise --ram, or choose a smaller quantization.")
+        lines.append(
+            f"For that, free {format_size(lacking)} more of RAM, raise --ram, or choose a smaller quantization."
+        )
     return lines

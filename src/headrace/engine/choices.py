@@ -1,6 +1,6 @@
 """The settings with every default filled in, for one model on one machine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -34,6 +34,7 @@ class Choices:
     longest_pass: int
     cache_type: CacheType
     roundings: Roundings
+    layers: slice = field(default_factory=lambda: slice(None))  # this device's part of a layer split
 
     @property
     def fused(self) -> bool:
@@ -47,8 +48,17 @@ class Choices:
 
     @property
     def caches_experts(self) -> bool:
-        asked = self.settings.expert_cache, self.settings.ring, self.settings.peer_device
-        return self.card is not None or any(setting is not None for setting in asked)
+        asked = self.settings.expert_cache is not None or self.settings.ring is not None
+        return self.card is not None or asked or self.has_two_lanes
+
+    @property
+    def has_two_lanes(self) -> bool:
+        return self.settings.peer_device is not None or self.settings.layer_split is not None
+
+    @property
+    def may_share_misses(self) -> bool:
+        """Whether the settings allow the CPU to compute some of the card's experts."""
+        return self.fused and self.settings.cpu_share != 0 and not self.has_two_lanes
 
     @property
     def step_rows(self) -> int:

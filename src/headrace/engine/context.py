@@ -112,7 +112,7 @@ class Context:
         """A page's (address, bytes), for the copy engine."""
         held, layout = self._held[slot], self.layout
         far = [(self._copyable(held.far[page]), layout.far_bytes)] if layout.far_bytes else []
-        return [(held.near[page], layout.near_bytes), *far]
+        return [(held.near[page], layout.near_bytes)] * bool(layout.near_bytes) + far
 
     def _copyable(self, address: int) -> int:
         offset = address - self._host.mapped.data_ptr()

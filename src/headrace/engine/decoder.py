@@ -33,9 +33,9 @@ class Sampled:
 
 
 class Decoder:
-    def __init__(self, machine: Machine) -> None:
+    def __init__(self, machine: Machine, forward: Forward | None = None) -> None:
         self.machine, self.ops, resident = machine, machine.decode_ops, machine.resident
-        self.forward = Forward(resident, self.ops, machine.dispatch)
+        self.forward = forward or Forward(resident, self.ops, machine.dispatch)
         sizes = [len(resident.inputs), 2 * MAX_STEP_ROWS, MAX_DRAFTS * MAX_STEP_ROWS]
         self._buffer = HostBuffer.for_device(4 * sum(sizes), machine.stream)
         self._inputs, self._outputs, self._drafts = self._buffer.mapped.view(torch.int32).split(sizes)
@@ -114,6 +114,16 @@ class Decoder:
 
     def step(self, runs: Sequence[tuple[History, list[int]]], meanwhile: Callable[[], None]) -> list[Sampled]:
         """Run each history's next token and its drafts, and advance `seen` over the accepted ones."""
+        logits = self._run(runs, meanwhile)
+        (samples, accepted), results = self._results.tolist(), []
+        for history, rows in self._runs:
+            kept = sum(accepted[rows])
+            history.seen += kept
+            results.append(Sampled(samples[rows][:kept], logits, rows.start))
+        return results
+
+    def _prepare(self, runs: Sequence[tuple[History, list[int]]]) -> int:
+        """Returns the number of rows."""
         self._runs, end = [], 0
         for history, drafts in runs:
             first, end, seen = end, end + 1 + len(drafts), history.seen
@@ -125,16 +135,18 @@ class Decoder:
         if not self.uses_graphs:
             self._read_ngrams()
         self.machine.lane.before_step()
-        with self.ops.scratch.scope():
-            logits = self._steps[end]()
-        meanwhile()
-        self.machine.stream.synchronize()
-        (samples, accepted), results = self._results.tolist(), []
-        for history, rows in self._runs:
-            kept = sum(accepted[rows])
-            history.seen += kept
-            results.append(Sampled(samples[rows][:kept], logits, rows.start))
-        return results
+        return end
+
+    def _run(self, runs: Sequence[tuple[History, list[int]]], meanwhile: Callable[[], None]) -> Tensor:
+        count = self._prepare(runs)
+        with self.machine.lane.stepping(), self.ops.scratch.scope():
+            logits = self._steps[count]()
+            meanwhile()
+        return logits
+
+    def chosen(self) -> Tensor:
+        """[layers, K] on the host: the experts of the last step's first row."""
+        return self.machine.resident.chosen[: len(self.machine.network.layers), 0].cpu()
 
     def draft(self, histories: Sequence[History], depth: int, meanwhile: Callable[[], None]) -> list[list[int]]:
         """The MTP head's guesses at the tokens after each history's next one."""
@@ -144,10 +156,10 @@ class Decoder:
         self.machine.lane.settle()
         self._upload(0)
         tokens = self.machine.resident.inputs[:MAX_STEP_ROWS]
-        for guesses in self._drafts.view(MAX_DRAFTS, -1)[:depth]:
-            with self.ops.scratch.scope():
-                self._drafters[len(histories)]()
-            self.ops.dense.move(guesses, tokens)
-        meanwhile()
-        self.machine.stream.synchronize()
+        with self.machine.lane.stepping():
+            for guesses in self._drafts.view(MAX_DRAFTS, -1)[:depth]:
+                with self.ops.scratch.scope():
+                    self._drafters[len(histories)]()
+                self.ops.dense.move(guesses, tokens)
+            meanwhile()
         return self._guesses[:depth, : len(histories)].T.tolist()

@@ -8,16 +8,19 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from typing import Literal
 
-import numpy as np
 import torch
 
-from headrace.engine.machine import Progress
-from headrace.engine.pair_machine import machine_for
-from headrace.engine.plan import make_plan
+from headrace.engine.machine import Machine, Progress
+from headrace.engine.pair_machine import PairMachine
+from headrace.engine.pair_plan import PairPlan
+from headrace.engine.plan import Plan, make_plan
 from headrace.engine.scheduler import Scheduler
 from headrace.engine.scoring import Scored, by_decode, by_prompt
 from headrace.engine.sequence import Generation, History
+from headrace.engine.split.machine import SplitMachine
+from headrace.engine.split.plan import SplitPlan
 from headrace.errors import ContextOverflowError, HeadraceError
+from headrace.experts.lane import CachingLane
 from headrace.formats.checkpoint import Checkpoint
 from headrace.kernels.cpu.ops import pytorch_on_this_thread
 from headrace.kernels.gpu.launcher import Launcher
@@ -30,6 +33,14 @@ IDLE_S = 0.2  # without a request, before the cache takes back what prompts borr
 ScorePath = Literal["prompt", "decode"]
 
 log = logging.getLogger("headrace")
+
+
+def machine_for(plan: Plan, progress: Progress, launcher: Launcher | None) -> Machine:
+    if isinstance(plan, SplitPlan):
+        return SplitMachine(plan, progress, launcher)
+    if isinstance(plan, PairPlan) and plan.peer is not None:
+        return PairMachine(plan, progress, launcher)
+    return Machine(plan, progress, launcher)
 
 
 class Engine:
@@ -55,8 +66,9 @@ class Engine:
             self._scheduler = Scheduler(self.machine)
             if self.plan.choices.device.type == "cuda" and self.plan.choices.fused:
                 self._warm_up()
-            self.machine.lane.settle()
-            self.machine.stream.synchronize()
+            self.machine.settle()
+            for stage in self.machine.stages:
+                stage.stream.synchronize()
         self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
         self._thread.start()
 
@@ -73,9 +85,13 @@ class Engine:
             reader = self._scheduler.reader
             with reader.open(history, reader.next_loan(history, len(tokens)), (), shared=False) as reading:
                 list(reading.layers(lambda blocks, position: None))
-        for lane in self.machine.caching_lanes:
+        for lane in self._caching_lanes:
             with lane.stream.current(), lane.cache.editing():
                 lane.cache.scores[:] = 0
+
+    @property
+    def _caching_lanes(self) -> list[CachingLane]:
+        return [lane for stage in self.machine.stages for lane in stage.caching_lanes]
 
     def submit(self, request: Request, deliver: Callable[[Event], None]) -> Job:
         length = len(request.prompt)
@@ -116,7 +132,7 @@ class Engine:
                         scheduler.turn()
                         self._progress_at = time.monotonic()
                     if not busy:
-                        self.machine.lane.settle()
+                        self.machine.settle()
             with self._using_machine():
                 for generation in [*scheduler.running, *scheduler.waiting]:
                     scheduler.finish(generation, "cancelled")
@@ -154,12 +170,11 @@ class Engine:
         history = History(tokens, len(tokens))
         history.slot = 0
         self.machine.resident.sampler.start(0, Sampling(temperature=0), 0)
-        for tensor in self.machine.network.recurrent:
-            tensor[0].zero_()
+        self.machine.clear(0)
         try:
             yield history
         finally:
-            self.machine.context.free(0)
+            self.machine.free(0)
 
     def record_timeline(self) -> None:
         self.timeline.recording = True
@@ -171,17 +186,13 @@ class Engine:
             stalled_s=time.monotonic() - self._progress_at if scheduler.has_work else 0.0,
             running=len(scheduler.running),
             waiting=len(scheduler.waiting),
-            host_bytes=machine.store.nbytes if machine.store else 0,
+            host_bytes=sum(stage.store.nbytes for stage in machine.stages if stage.store),
             prefix_cache_bytes=scheduler.prefixes.nbytes,
             lanes=machine.lane_statuses(),
         )
 
     def placement(self) -> Sequence[bytes]:
-        layers = self.machine.network.experts
-        holders = np.zeros(len(layers) * layers[0].count, np.uint8)
-        for number, lane in enumerate(self.machine.caching_lanes, 1):
-            holders[lane.cache.slots >= 0] = number
-        return [row.tobytes() for row in holders.reshape(len(layers), -1)]
+        return self.machine.placement()
 
     def close(self) -> None:
         """Cancels the requests under way, and frees the memory."""
@@ -192,7 +203,7 @@ class Engine:
             self._wake.notify()
         self._thread.join()
         if self._fault is None and self.plan.choices.device.type == "cuda":
-            for device in {lane.stream.device for lane in self.machine.caching_lanes if lane.stream.cuda}:
+            for device in {lane.stream.device for lane in self._caching_lanes if lane.stream.cuda}:
                 torch.cuda.synchronize(device)
         del self._scheduler, self.machine
         gc.collect()

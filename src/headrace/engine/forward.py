@@ -31,17 +31,27 @@ class Forward:
             data = self.resident.inputs[ROW_WORDS:].view(torch.uint8)[: count * network.ngram_bytes]
             ngrams = Packed(data.view(-1, table.row_bytes), table.type)
         residual = network.residual(self.ops, count)
-        network.embedding(step, tokens, residual)
+        self._enter(step, tokens, residual)
         for index, layer in enumerate(network.layers):
             before_layer(index)
             layer.embed_ngrams(step, residual, ngrams)
             self._layer(step, index, layer, residual)
+        return self._leave(step, tokens, residual)
+
+    def _enter(self, step: Step, tokens: Tensor, residual: Residual) -> None:
+        self.network.embedding(step, tokens, residual)
+
+    def _leave(self, step: Step, tokens: Tensor, residual: Residual) -> Tensor:
         logits = self.sample(residual)
-        for commit in step.commits if count > 1 else ():
-            commit(self.resident.outputs[1, :count])
-        if network.mtp is not None:
-            network.mtp.follow(step, tokens, residual)
+        self.commit(step)
+        if self.network.mtp is not None:
+            self.network.mtp.follow(step, tokens, residual)
         return logits
+
+    def commit(self, step: Step) -> None:
+        """Keep the rows that `resident.outputs` marks as accepted."""
+        for commit in step.commits if len(step.rows) > 1 else ():
+            commit(self.resident.outputs[1, : len(step.rows)])
 
     def sample(self, residual: Residual) -> Tensor:
         """Fills `resident.outputs`, and returns the logits."""

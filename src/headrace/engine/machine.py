@@ -1,6 +1,6 @@
 """A plan carried out: the model in memory, with its lane."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -17,14 +17,15 @@ from headrace.experts.cache import Cache, allocate_directory
 from headrace.experts.dispatch import Dispatch
 from headrace.experts.lane import CachingLane, Lane, LaneParts
 from headrace.experts.link import Link
-from headrace.experts.store import HostStore, read_extent
-from headrace.formats.checkpoint import StoredTensor
+from headrace.experts.sharing import SharingLane
+from headrace.experts.store import HostStore, StoredExperts, read_extent
+from headrace.formats.checkpoint import Extent, StoredTensor
 from headrace.formats.quantize import fill
 from headrace.kernels.cpu.ops import pytorch_on_this_thread
 from headrace.kernels.gpu.launcher import CardLauncher, Launcher
-from headrace.kernels.memory import Stack
+from headrace.kernels.memory import Heap, Stack
 from headrace.kernels.operands import Directory
-from headrace.kernels.streams import HostBuffer, Stream
+from headrace.kernels.streams import CPU, HostBuffer, Stream
 from headrace.kernels.timeline import Timeline
 from headrace.request import LaneStatus
 from headrace.sizes import format_size
@@ -42,14 +43,24 @@ def take_arena(nbytes: int, device: torch.device, flag: str) -> Tensor:
         raise HeadraceError(f"{device} no longer has {format_size(nbytes)} free: lower {flag}") from None
 
 
-class Machine:
-    """Use it with `stream` current. `launcher` replaces the card's own."""
+def host_directory(layers: Sequence[StoredExperts]) -> Directory:
+    return allocate_directory(Heap(CPU), len(layers), layers[0].count)
 
-    def __init__(self, plan: Plan, progress: Progress, launcher: Launcher | None = None) -> None:
-        self.plan, self.choices, self.timeline = plan, plan.choices, Timeline()
-        self.stream = Stream(plan.choices.device)
-        self.mark = self.timeline.track("compute", self.stream)
-        self._host_tables: list[HostBuffer] = []
+
+class Machine:
+    """Use it with `stream` current. `launcher` replaces the card's own.
+
+    It shares the timeline and the embedding of the machine `beside` it.
+    """
+
+    def __init__(
+        self, plan: Plan, progress: Progress, launcher: Launcher | None, role: str = "", beside: "Machine | None" = None
+    ) -> None:
+        self.plan, self.choices, self.stream = plan, plan.choices, Stream(plan.choices.device)
+        self.timeline: Timeline = beside.timeline if beside else Timeline()
+        self.track = partial(self.timeline.track, role=role)
+        self.mark = self.track("compute", self.stream)
+        self._host_tables: dict[tuple[Extent, ...], HostBuffer] = beside._host_tables if beside else {}
         self.store: HostStore | None = None
         with self.stream.current():
             self._load(progress, launcher)
@@ -94,6 +105,8 @@ class Machine:
         return self._caching_lane(parts, progress)
 
     def _caching_lane(self, parts: LaneParts, progress: Progress) -> CachingLane:
+        if self.plan.cpu_share is not None and self.steps_without_host:
+            return SharingLane(parts, self.plan.cpu_share, self.network.choices)
         return CachingLane(*parts)
 
     def _lane_parts(
@@ -102,18 +115,46 @@ class Machine:
         assert self.store is not None
         layers, without_host = self.network.experts, self._fetches_by_kernel(plan.choices)
         if not without_host:
-            room = torch.empty(64 * len(directory.slots) + 4096, dtype=torch.uint8)
-            directory = allocate_directory(Stack(room), len(layers), layers[0].count)
+            directory = host_directory(layers)
         address, layouts = pool.data_ptr() + plan.cache_offset, [layer.layout for layer in layers]
         cache = Cache(directory, layouts, plan.owned, address, plan.cache_bytes)
         if without_host:
             directory.homes.copy_(torch.from_numpy(self.store.homes()))
-        link = Link(self.store, self.timeline.track(track, Stream(stream.device)))
+        link = Link(self.store, self.track(track, Stream(stream.device)))
         return stream, pool, cache, link, None if without_host else step_ring
 
     @property
     def caching_lanes(self) -> list[CachingLane]:
         return [self.lane] if isinstance(self.lane, CachingLane) else []
+
+    @property
+    def stages(self) -> list["Machine"]:
+        """One for each run of layers that has a device of its own."""
+        return [self]
+
+    def settle(self) -> None:
+        for stage in self.stages:
+            with stage.stream.current():
+                stage.lane.settle()
+
+    def clear(self, slot: int) -> None:
+        for stage in self.stages:
+            with stage.stream.current():
+                for tensor in stage.network.recurrent:
+                    tensor[slot].zero_()
+
+    def free(self, slot: int) -> None:
+        for stage in self.stages:
+            with stage.stream.current():
+                stage.context.free(slot)
+
+    def placement(self) -> list[bytes]:
+        """By layer, the number of the lane that has each expert cached, or 0."""
+        layers = self.network.experts
+        holders = np.zeros(len(layers) * layers[0].count, np.uint8)
+        for number, lane in enumerate(self.caching_lanes, 1):
+            holders[lane.cache.slots >= 0] = number
+        return [row.tobytes() for row in holders.reshape(len(layers), -1)]
 
     def lane_statuses(self) -> list[LaneStatus]:
         plan = self.plan
@@ -132,15 +173,17 @@ class Machine:
             context_bytes=context,
             cache_bytes=lane.cache.nbytes if lane else 0,
             link_bytes=lane.link.nbytes + fetched * self._fetches_by_kernel(choices) if lane else 0,
-            lookups=lookups,
+            lookups=lookups + (lane.handed if isinstance(lane, SharingLane) else 0),
             hits=lookups - misses,
         )
 
     def _place_on_host(self, tensor: StoredTensor) -> Tensor:
+        if tensor.extents in self._host_tables:
+            return self._host_tables[tensor.extents].mapped
         buffer, start = HostBuffer(tensor.nbytes), 0
         for extent in tensor.extents:
             read_extent(extent, 0, [buffer.bytes[start : start + extent.nbytes]])
             start += extent.nbytes
         buffer.pin(self.stream)
-        self._host_tables.append(buffer)
+        self._host_tables[tensor.extents] = buffer
         return buffer.mapped

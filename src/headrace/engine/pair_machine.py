@@ -4,7 +4,6 @@ from functools import partial
 
 from headrace.engine.machine import Machine, Progress, take_arena
 from headrace.engine.pair_plan import PairPlan, PeerPlan
-from headrace.engine.plan import Plan
 from headrace.engine.resident import make_ops
 from headrace.experts.cache import allocate_directory
 from headrace.experts.lane import CachingLane, LaneParts
@@ -50,7 +49,7 @@ class PairMachine(Machine):
             peer_parts = self._lane_parts(plan, stream, pool, step_ring, directory, "peer link")
         ends = End(self.stream, self.prompt_ops.dense.move), End(stream, ops[0].dense.move)
         self.route = open_route(self.plan.route, plan.terms.mailbox_bytes(self.plan.tokens), *ends)
-        peer = PeerLane(peer_parts, ops, self._post(ends[1], kernels), plan.loan, self.timeline.track("peer", stream))
+        peer = PeerLane(peer_parts, ops, self._post(ends[1], kernels), plan.loan, self.track("peer", stream))
         return PrimaryLane(parts, peer, self._post(ends[0], self.resident.kernels))
 
     def _peer_kernels(self, memory: Stack, progress: Progress) -> CardKernels | None:
@@ -74,9 +73,3 @@ class PairMachine(Machine):
     def lane_statuses(self) -> list[LaneStatus]:
         peer = self._lane_status(self.lane.peer, self.peer_plan.choices, self.peer_plan.budget_bytes, 0, 0)
         return [*super().lane_statuses(), peer]
-
-
-def machine_for(plan: Plan, progress: Progress, launcher: Launcher | None) -> Machine:
-    if isinstance(plan, PairPlan) and plan.peer is not None:
-        return PairMachine(plan, progress, launcher)
-    return Machine(plan, progress, launcher)

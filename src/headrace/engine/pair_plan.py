@@ -234,7 +234,7 @@ class PairPlan(Plan):
     @property
     def cached_share(self) -> float:
         cached = self.cached_experts + (self.peer.cached_experts if self.peer else 0)
-        return cached / sum(layer.count for layer in self.network.experts)
+        return cached / self.expert_count
 
     def summary(self) -> str:
         settings, count = self.choices.settings, self.network.experts[0].count

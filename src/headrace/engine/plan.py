@@ -6,13 +6,16 @@ import torch
 
 from headrace.engine.choices import Choices, choose, context_of
 from headrace.engine.context import PageLayout
+from headrace.engine.cpu_share import choose_cpu_share
 from headrace.engine.rehearsal import Rehearsal
 from headrace.errors import HeadraceError
 from headrace.experts.cache import lay_slots
 from headrace.experts.lane import Loan
+from headrace.experts.sharing import CpuShare, desk_bytes
 from headrace.experts.store import STAGING_BYTES
 from headrace.formats.checkpoint import Checkpoint
 from headrace.formats.quantize import quantized_bytes
+from headrace.kernels.cpu.library import best_library
 from headrace.kernels.cpu.ops import kernel_name
 from headrace.kernels.gpu.launcher import Card
 from headrace.kernels.operands import aligned
@@ -41,6 +44,9 @@ def overhead_bytes(choices: Choices) -> int:
 class Plan:
     """Sizes are in bytes. The arena holds the resident part, decode's scratch, the step ring, and the pool."""
 
+    vram_flag = "--vram"
+    pinned_bytes: int
+
     def __init__(self, choices: Choices) -> None:
         self.choices, self.context, settings = choices, choices.context, choices.settings
         self.rehearsal = rehearsal = Rehearsal(choices)
@@ -61,14 +67,32 @@ class Plan:
         self.step_ring_bytes = min(self.step_ring_bytes, STEP_RING_BLOBS * self._largest_blob)
         self._plan_arena()
         self._plan_ram()
+        self.cpu_share = self._plan_cpu_share()
 
-    def _plan_arena(self) -> None:
+    def _plan_cpu_share(self) -> CpuShare | None:
+        choices, network, asked = self.choices, self.network, self.choices.settings.cpu_share
+        if not choices.may_share_misses or self.pinned_bytes < self.expert_bytes:
+            return None
+        if asked is None and (choices.device.type != "cuda" or self.cached_share == 1):
+            return None
+        if (library := best_library()) is None:
+            return None
+        share = CpuShare(asked) if asked else choose_cpu_share(library, choices.device, network.experts[0].layout)
+        if share is not None:
+            self._plan_ram(desk_bytes(len(network.experts), network.choices, network.width))
+        if self.pinned_bytes == self.expert_bytes:
+            return share
+        self._plan_ram()
+        return None
+
+    def _plan_arena(self, lent_bytes: int = 0) -> None:
+        """`lent_bytes` is what another lane may borrow while this one has no pass."""
         choices, settings = self.choices, self.choices.settings
         fixed = self.resident_bytes + self.step_bytes + self.step_ring_bytes
         owned_bytes = len(self.owned) * sum(layer.layout.nbytes for layer in self.network.experts)
         wanted_cache = min(owned_bytes, owned_bytes if settings.expert_cache is None else settings.expert_cache)
         wanted_cache *= choices.caches_experts
-        largest_loan = self._loan(choices.longest_pass, self.context).nbytes
+        largest_loan = max(lent_bytes, self._loan(choices.longest_pass, self.context).nbytes)
         self.smallest_loan_bytes = self._loan(choices.sub_chunk, self.context, lean=True).nbytes
         self.pool_bytes = aligned(wanted_cache) + settings.parallel * self.pages.pool_bytes(self.context) + largest_loan
         self.overhead_bytes = 0
@@ -86,25 +110,24 @@ class Plan:
         self.cached_experts = len(lay_slots(layouts, count, self.owned, self.cache_bytes)[1])
 
     def _budget(self) -> int:
-        return card_budget(self.choices.device, self.choices.settings.vram, "--vram")
+        return card_budget(self.choices.device, self.choices.settings.vram, self.vram_flag)
 
     def _too_small(self, budget: int, needed: int) -> str:
-        given = "--vram is" if self.choices.settings.vram else f"{self.choices.device} has room for"
+        given = f"{self.vram_flag} is" if self.choices.settings.vram else f"{self.choices.device} has room for"
         return (
             f"{given} {format_size(budget)}, but this model needs {format_size(needed)}: "
             f"{format_size(self.dense_bytes)} of dense weights, {format_size(self.pages.pool_bytes(self.context))} for "
             f"a context of {self.context} tokens, {format_size(self.smallest_loan_bytes)} to read a prompt, and the "
-            "rest for state and the driver. Raise --vram, or lower --context, --chunk or --parallel, or use --kv int8 "
-            "or --kv-resident"
+            f"rest for state and the driver. Raise {self.vram_flag}, or lower --context, --chunk or --parallel, or use "
+            "--kv int8 or --kv-resident"
         )
 
     def _plan_ram(self, other_bytes: int = 0) -> None:
         choices, settings = self.choices, self.choices.settings
         process = anonymous_bytes() + PROCESS_GROWTH * (choices.card is not None)
         budget = settings.ram or max(0, available_ram() + anonymous_bytes() - SYSTEM_RESERVE)
-        fixed = other_bytes + settings.parallel * self.pages.host_pages(self.context) * self.pages.far_bytes
-        fixed += 2 * min(STAGING_BYTES, self._largest_layer) * choices.caches_experts
-        fixed += self.rehearsal.host_bytes + choices.longest_pass * self.network.ngram_bytes if choices.card else 0
+        fixed = other_bytes + sum(stage._buffer_bytes() for stage in self.stages)
+        fixed += max(stage.rehearsal.host_bytes for stage in self.stages) if choices.card else 0
         fixed += (quantized := quantized_bytes(choices.checkpoint))
         if quantized > available_ram():
             raise HeadraceError(
@@ -116,14 +139,29 @@ class Plan:
                 f"--ram is {format_size(settings.ram)}, but headrace needs {format_size(process + fixed)} with every "
                 "expert left in its file: raise --ram"
             )
-        left, experts = max(0, budget - process - fixed), self.expert_bytes * choices.caches_experts
+        left, experts = max(0, budget - process - fixed), self.total("expert_bytes") * choices.caches_experts
         self.prefix_cache_bytes = min(settings.prefix_cache, max(left - experts, left // 8))
-        self.pinned_bytes = 0
-        for layer in self.network.experts if choices.caches_experts else ():
-            if self.pinned_bytes + layer.nbytes > left - self.prefix_cache_bytes:
+        for stage in self.stages:
+            stage.pinned_bytes = 0
+        for stage, layer in [(each, layer) for each in self.stages for layer in each.network.experts]:
+            if not experts or self.total("pinned_bytes") + layer.nbytes > left - self.prefix_cache_bytes:
                 break
-            self.pinned_bytes += layer.nbytes
-        self.host_bytes = process + fixed + self.prefix_cache_bytes + self.pinned_bytes
+            stage.pinned_bytes += layer.nbytes
+        self.host_bytes = process + fixed + self.prefix_cache_bytes + self.total("pinned_bytes")
+
+    def _buffer_bytes(self) -> int:
+        choices = self.choices
+        nbytes = choices.settings.parallel * self.pages.host_pages(self.context) * self.pages.far_bytes
+        nbytes += 2 * min(STAGING_BYTES, self._largest_layer) * choices.caches_experts
+        return nbytes + choices.longest_pass * self.network.ngram_bytes * (choices.card is not None)
+
+    @property
+    def stages(self) -> list["Plan"]:
+        """One for each run of layers that has a device of its own."""
+        return [self]
+
+    def total(self, figure: str) -> int:
+        return sum(getattr(stage, figure) for stage in self.stages)
 
     @property
     def card_bytes(self) -> int:
@@ -137,7 +175,11 @@ class Plan:
 
     @property
     def cached_share(self) -> float:
-        return self.cached_experts / sum(layer.count for layer in self.network.experts)
+        return self.total("cached_experts") / self.total("expert_count")
+
+    @property
+    def expert_count(self) -> int:
+        return sum(layer.count for layer in self.network.experts)
 
     def _loan(self, tokens: int, end: int, lean: bool = False) -> Loan:
         """The ring should hold what the link carries during a layer's dense steps, and at most a layer and a bit."""
@@ -170,27 +212,38 @@ class Plan:
             lines.append(
                 f"  quantized to {choices.settings.quantize}: a file of {size(quantized)} that exists only in RAM"
             )
+        lines += self._device_lines()
+        if self.cpu_share is not None:
+            how = "as asked" if choices.settings.cpu_share else "--cpu-share auto"
+            lines.append(
+                f"  cpu: {kernel_name()} kernels compute {self.cpu_share.part:.0%} of the missed experts ({how}), so "
+                "the last bits differ from run to run"
+            )
+        elif choices.settings.cpu_share:
+            lines.append(
+                "  --cpu-share is unused: it needs a card, --precision auto, a compiler and all experts in RAM"
+            )
+        if choices.caches_experts:
+            pinned = self.total("pinned_bytes")
+            lines.append(f"  RAM: {size(self.host_bytes)}, of which {size(pinned)} pinned experts")
+            if unpinned := self.total("expert_bytes") - pinned:
+                lines.append(
+                    f"  disk: {size(unpinned)} of experts do not fit in RAM. Each prompt pass reads them from the "
+                    "file, and decode runs without graphs, several times slower"
+                )
+        return "\n".join(lines)
+
+    def _device_lines(self) -> list[str]:
+        choices, size = self.choices, format_size
         if choices.card is None:
             kernels = kernel_name() if choices.settings.precision == "auto" else "pytorch"
-            lines.append(
-                f"  cpu: {kernels} kernels, {size(self.dense_bytes)} of dense weights read in the file's mapping"
-            )
+            first = f"  cpu: {kernels} kernels, {size(self.dense_bytes)} of dense weights read in the file's mapping"
         else:
-            lines.append(
-                f"  {choices.device}: {size(self.card_bytes)}, of which {size(self.dense_bytes)} dense weights"
-            )
+            first = f"  {choices.device}: {size(self.card_bytes)}, of which {size(self.dense_bytes)} dense weights"
         if not choices.caches_experts:
-            return "\n".join([*lines, f"  experts: {size(self.expert_bytes)}, read in the file's mapping"])
-        lines.append(
-            f"  expert cache: {size(self.cache_bytes)}, {self.cached_share:.0%} of the experts, less the context in use"
-        )
-        lines.append(f"  RAM: {size(self.host_bytes)}, of which {size(self.pinned_bytes)} pinned experts")
-        if unpinned := self.expert_bytes - self.pinned_bytes:
-            lines.append(
-                f"  disk: {size(unpinned)} of experts do not fit in RAM. Each prompt pass reads them from the file, "
-                "and decode runs without graphs, several times slower"
-            )
-        return "\n".join(lines)
+            return [first, f"  experts: {size(self.expert_bytes)}, read in the file's mapping"]
+        share = self.cached_experts / self.expert_count
+        return [first, f"  expert cache: {size(self.cache_bytes)}, {share:.0%} of the experts, less the context in use"]
 
 
 def card_budget(device: torch.device, cap: int | None, flag: str) -> int:
@@ -207,6 +260,8 @@ def card_budget(device: torch.device, cap: int | None, flag: str) -> int:
 
 
 def make_plan(checkpoint: Checkpoint, settings: Settings, card: Card | None = None) -> Plan:
-    from headrace.engine.pair_plan import PairPlan  # which builds on this module
+    from headrace.engine.pair_plan import PairPlan  # these build on this module
+    from headrace.engine.split.plan import SplitPlan
 
-    return (PairPlan if settings.peer_device else Plan)(choose(checkpoint, settings, card))
+    kind = SplitPlan if settings.layer_split else PairPlan if settings.peer_device else Plan
+    return kind(choose(checkpoint, settings, card))

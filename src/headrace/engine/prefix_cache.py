@@ -8,7 +8,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, permutations
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,10 +17,12 @@ from headrace.engine.context import pages_for
 from headrace.engine.machine import Machine
 from headrace.engine.sequence import History
 from headrace.kernels.operands import PAGE_TOKENS
-from headrace.kernels.streams import HostBuffer
+from headrace.kernels.streams import HostBuffer, Stream
 from headrace.layers.step import Stateful
 
 MAX_SNAPSHOTS = 256  # every look-up compares tokens with all of them
+
+Run = tuple[Stream, int, int, int]  # its stream, its address in the cache, that in the sequence, and its bytes
 
 log = logging.getLogger("headrace")
 
@@ -39,18 +41,20 @@ def shared_length(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
 
 
 class PrefixCache:
-    """All copies go through the compute stream, which orders a block's reuse after its last read."""
+    """All copies go through the compute streams, which order a block's reuse after its last read."""
 
     def __init__(self, machine: Machine) -> None:
-        self.machine, layout = machine, machine.context.layout
-        self.block_bytes = max(layout.near_bytes + layout.far_bytes, 1 << 16)
+        self.machine, layouts = machine, [stage.context.layout for stage in machine.stages]
+        self.block_bytes = max(sum(layout.near_bytes + layout.far_bytes for layout in layouts), 1 << 16)
         self.capacity = machine.plan.prefix_cache_bytes // self.block_bytes
         self._memory = HostBuffer.for_device(self.capacity * self.block_bytes, machine.stream)
         self._free, self._users = list(range(self.capacity))[::-1], Counter[int]()
         self._snapshots: list[Snapshot] = []
         self._inflation = 0
-        *offsets, state_bytes = [0, *accumulate(tensor[0].nbytes for tensor in machine.network.recurrent)]
-        self._offsets = {id(tensor): at for tensor, at in zip(machine.network.recurrent, offsets, strict=True)}
+        self._blocks = [block for stage in machine.stages for block in stage.network.blocks]
+        tensors = [(tensor, stage.stream) for stage in machine.stages for tensor in stage.network.recurrent]
+        *offsets, state_bytes = [0, *accumulate(tensor[0].nbytes for tensor, _ in tensors)]
+        self._places = {id(tensor): (stream, at) for (tensor, stream), at in zip(tensors, offsets, strict=True)}
         self._state_blocks = -(-state_bytes // self.block_bytes)
 
     @property
@@ -67,15 +71,16 @@ class PrefixCache:
             why = "" if matched == length else f"; the text matches up to {matched}, where no snapshot was taken"
             log.info("Prefix cache: reusing %d of %d tokens%s.", length, history.length, why)
         if best is None or not length:
-            for tensor in self.machine.network.recurrent:
-                tensor[history.slot].zero_()
+            self.machine.clear(history.slot)
             return
         best.worth, history.seen = self._inflation + len(best.tokens), length
-        self.machine.context.grow(history.slot, length)
+        for stage in self.machine.stages:
+            with stage.stream.current():
+                stage.context.grow(history.slot, length)
         pages = (self._page_extents(history.slot, page, best.pages[page]) for page in range(pages_for(length)))
-        for extents in (self._state_extents(best, self.machine.network.blocks, history.slot), *pages):
-            for stored, live, nbytes in extents:
-                self.machine.stream.copy(live, stored, nbytes)
+        for extents in (self._state_extents(best, self._blocks, history.slot), *pages):
+            for stream, stored, live, nbytes in extents:
+                stream.copy(live, stored, nbytes)
 
     def begin(self, tokens: NDArray[np.int32]) -> Snapshot | None:
         """Room for the state after these tokens, unless that is kept already or cannot fit. Then `end` it."""
@@ -88,8 +93,8 @@ class PrefixCache:
 
     def capture(self, snapshot: Snapshot, blocks: Sequence[Stateful], slot: int) -> None:
         """These blocks' state stands at the snapshot's end."""
-        for stored, live, nbytes in self._state_extents(snapshot, blocks, slot):
-            self.machine.stream.copy(stored, live, nbytes)
+        for stream, stored, live, nbytes in self._state_extents(snapshot, blocks, slot):
+            stream.copy(stored, live, nbytes)
 
     def end(self, snapshot: Snapshot, slot: int | None) -> None:
         """Add the slot's pages and keep the snapshot, or without a slot give it up."""
@@ -101,15 +106,15 @@ class PrefixCache:
             self._drop(snapshot)
             return
         for page, block in enumerate(own, shared):
-            for stored, live, nbytes in self._page_extents(slot, page, block):
-                self.machine.stream.copy(stored, live, nbytes)
+            for stream, stored, live, nbytes in self._page_extents(slot, page, block):
+                stream.copy(stored, live, nbytes)
         snapshot.pages += own
         snapshot.worth = self._inflation + len(snapshot.tokens)
         self._snapshots.append(snapshot)
 
     def save(self, history: History) -> None:
         if (snapshot := self.begin(history.tokens[: history.seen])) is not None:
-            self.capture(snapshot, self.machine.network.blocks, history.slot)
+            self.capture(snapshot, self._blocks, history.slot)
             self.end(snapshot, history.slot)
 
     def _take(self, count: int) -> list[int] | None:
@@ -120,6 +125,8 @@ class PrefixCache:
             self._drop(victim)
         if len(self._free) < count:
             return None
+        for stage, other in permutations(self.machine.stages, 2):
+            stage.stream.wait(other.stream.record())
         blocks = [self._free.pop() for _ in range(count)]
         self._users.update(blocks)
         return blocks
@@ -128,20 +135,19 @@ class PrefixCache:
         self._users.subtract(snapshot.state + snapshot.pages)
         self._free += [block for block in snapshot.state + snapshot.pages if not self._users[block]]
 
-    def _page_extents(self, slot: int, page: int, block: int) -> Iterator[tuple[int, int, int]]:
-        """(address in the cache, address in the sequence, bytes)."""
+    def _page_extents(self, slot: int, page: int, block: int) -> Iterator[Run]:
         stored = self._memory.host.data_ptr() + block * self.block_bytes
-        for live, nbytes in self.machine.context.extents(slot, page):
-            yield stored, live, nbytes
-            stored += nbytes
+        for stage in self.machine.stages:
+            for live, nbytes in stage.context.extents(slot, page):
+                yield stage.stream, stored, live, nbytes
+                stored += nbytes
 
-    def _state_extents(
-        self, snapshot: Snapshot, blocks: Sequence[Stateful], slot: int
-    ) -> Iterator[tuple[int, int, int]]:
+    def _state_extents(self, snapshot: Snapshot, blocks: Sequence[Stateful], slot: int) -> Iterator[Run]:
         for tensor in (tensor for block in blocks for tensor in block.recurrent):
-            at, live, left = self._offsets[id(tensor)], tensor[slot].data_ptr(), tensor[slot].nbytes
+            (stream, at), live, left = self._places[id(tensor)], tensor[slot].data_ptr(), tensor[slot].nbytes
             while left:
                 index, offset = divmod(at, self.block_bytes)
                 nbytes = min(left, self.block_bytes - offset)
-                yield self._memory.host.data_ptr() + snapshot.state[index] * self.block_bytes + offset, live, nbytes
+                stored = self._memory.host.data_ptr() + snapshot.state[index] * self.block_bytes + offset
+                yield stream, stored, live, nbytes
                 at, live, left = at + nbytes, live + nbytes, left - nbytes

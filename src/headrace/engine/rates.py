@@ -1,7 +1,8 @@
 """What a device can do at best, measured in well under a second."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
@@ -22,11 +23,20 @@ class Rates:
 
 def measure_rates(device: torch.device) -> Rates:
     """The link comes last, so that its width and generation can be read before it idles again."""
+    with _measuring(device) as stream:
+        return Rates(_memory_rate(stream), _matrix_rate(stream), None if stream.cuda is None else _link_rate(stream))
+
+
+def measure_link(device: torch.device) -> float:
+    with _measuring(device) as stream:
+        return _link_rate(stream)
+
+
+@contextmanager
+def _measuring(device: torch.device) -> Iterator[Stream]:
     try:
         with (stream := Stream(device)).current():
-            return Rates(
-                _memory_rate(stream), _matrix_rate(stream), None if stream.cuda is None else _link_rate(stream)
-            )
+            yield stream
     except torch.OutOfMemoryError:
         raise HeadraceError(f"{device} has too little free memory to be measured: stop what else uses it") from None
 

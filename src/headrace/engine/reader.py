@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Collection, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import pairwise
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -19,6 +20,13 @@ from headrace.kernels.streams import HostBuffer
 from headrace.layers.step import Stateful
 
 Reached = Callable[[Sequence[Stateful], int], None]
+Chosen = Callable[[], Tensor]  # copies a layer's routing to the host, until the next layer is launched
+
+
+class OpenPass(Protocol):
+    run: PromptPass
+
+    def layers(self, reached: Reached) -> Generator[Chosen]: ...
 
 
 class Reader:
@@ -29,14 +37,21 @@ class Reader:
         self._ngrams = HostBuffer.for_device(aligned(longest * self.network.ngram_bytes), machine.stream)
         self._worker = ThreadPoolExecutor(1, "ngram-pass")
 
-    def next_loan(self, history: History, end: int) -> Loan:
+    def next_loan(self, history: History, end: int, keep_rows: bool = False) -> Loan:
+        """With `keep_rows`, every row's residual is still there at the pass's end. On one card it always is."""
         context = self.machine.context
         others = context.nbytes - context.layout.pool_bytes(history.seen)
         return self.machine.plan.next_pass(history.seen, end, others)
 
-    @contextmanager
-    def open(self, history: History, loan: Loan, cuts: Collection[int], shared: bool) -> Iterator["Reading"]:
+    def open(
+        self, history: History, loan: Loan, cuts: Collection[int], shared: bool
+    ) -> AbstractContextManager[OpenPass]:
         """A pass over the history's next tokens, whose pieces also end at `cuts`."""
+        return self.open_here(history, loan, cuts, shared)
+
+    @contextmanager
+    def open_here(self, history: History, loan: Loan, cuts: Collection[int], shared: bool) -> Iterator["Reading"]:
+        """Through this device's layers."""
         machine, start, end = self.machine, history.seen, history.seen + loan.tokens
         grid = machine.choices.sub_chunk
         bounds = sorted({start, end, *range(aligned(start, grid), end, grid), *cuts})
@@ -57,7 +72,7 @@ class Reader:
             machine.mark(None)
             machine.stream.synchronize()
             machine.lane.end_pass(recent, loan.tokens)
-            machine.timeline.close_pass(loan.tokens)
+            machine.timeline.close_pass(loan.tokens, machine.mark.role)
 
     def _read_ngrams(self, history: History, start: int, end: int) -> None:
         if (table := self.network.ngram_table) is not None:
@@ -87,10 +102,14 @@ class Reading:
         self.run = run
         self._reader, self._history, self._span, self._staging, self._ngrams = reader, history, span, staging, ngrams
 
-    def layers(self, reached: Reached) -> Generator[int]:
-        """Yields each layer's index once it is launched. Until the next, `run.routing` is that layer's."""
+    def _chosen(self) -> Tensor:
+        with self._reader.machine.stream.current():
+            return self.run.routing.experts.to("cpu", copy=True)
+
+    def layers(self, reached: Reached, enter: Callable[[PromptPass], None] = PromptPass.embed) -> Generator[Chosen]:
+        """Yields once each layer is launched. `enter` fills the residual."""
         run, machine = self.run, self._reader.machine
-        run.embed()
+        enter(run)
         for index, layer in enumerate(machine.network.layers):
             if layer.ngram is not None:
                 machine.mark("wait for n-gram rows")
@@ -100,7 +119,7 @@ class Reading:
                 run.layer(index, reached)
             last = run.routing.experts[-RECENT_TOKENS:]
             machine.resident.recent[index, : len(last)] = last
-            yield index
+            yield self._chosen
         mtp_pages = machine.network.mtp.pages if machine.network.mtp else ()
         with machine.context.staged(mtp_pages, self._history.slot, self._span, self._staging):
             run.follow(reached)

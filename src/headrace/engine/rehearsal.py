@@ -10,9 +10,11 @@ from headrace.engine.forward import Forward
 from headrace.engine.prompt_pass import PromptPass
 from headrace.engine.resident import make_ops, place_resident
 from headrace.experts.dispatch import Mark, new_mixture
+from headrace.experts.sharing import place_desk
 from headrace.formats.checkpoint import StoredTensor
-from headrace.kernels.gpu import launcher
+from headrace.kernels.gpu import launcher, misses
 from headrace.kernels.gpu.experts import CardExperts
+from headrace.kernels.gpu.handoff import CardHandoff
 from headrace.kernels.memory import Stack
 from headrace.kernels.operands import Mixture, Routing, Shelf, aligned
 from headrace.kernels.ops import Ops
@@ -58,7 +60,8 @@ class Rehearsal:
         for name, tensor in self.choices.checkpoint.tensors.items():
             if name.startswith("blk.") and name.split(".")[1].isdigit():
                 kinds[int(name.split(".")[1])].append((name.split(".", 2)[-1], tensor.type.name))
-        distinct = {tuple(sorted(kinds[index])): index for index in range(len(self.network.layers))}.values()
+        first = self.choices.layers.start or 0
+        distinct = {tuple(sorted(kinds[first + index])): index for index in range(len(self.network.layers))}.values()
         context, scratch, rows, most = self.choices.context, self._ops.scratch, SMALLEST_PIECE, 0
         while not self._piece_bytes or max(self._piece_bytes) < min(self.choices.sub_chunk, context):
             rows = min(rows, self.choices.sub_chunk, context)
@@ -93,6 +96,11 @@ class Rehearsal:
         assert isinstance(ops.experts, CardExperts)
         shelf = Shelf(layer, stored.count, stored.layout, range(0), range(0))
         ops.experts.fetch_and_multiply(x, routing, self.resident.directory, shelf, mixture.rows)
+        if self.choices.may_share_misses:
+            desk = place_desk(Stack.measuring(), 1, self.network.choices, self.network.width)
+            kept = misses.hand_over(ops.experts, x, routing, self.resident.directory, shelf, 0, desk)
+            misses.collect(ops.experts, kept, desk, mixture.rows)
+            CardHandoff(ops.experts.launcher).pick(desk.rows, kept.experts, range(0), mixture.rows)
         self._multiply(ops, layer, x, routing, mixture)  # if the host has to run the look-ups
         return mixture
 

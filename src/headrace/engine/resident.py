@@ -1,7 +1,7 @@
 """What stays in the arena for good. The plan builds it on meta memory, and the engine builds it again for real."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -54,20 +54,22 @@ def place_resident(
         run_rows=settings.spec + 1,
         cache_type=choices.cache_type,
         place_on_host=place_on_host,
+        layers=choices.layers,
+        placed=choices.layers.stop is None,  # the head goes with the last layers
     )
     network = build_network(loader, choices.mtp)
     if choices.fused:
         _check_widths(choices, network, loader.uploads)
-    layers = len(network.experts)
+    layers, zeros = len(network.experts), replace(loader, placed=True).zeros
     return Resident(
         network=network,
         kernels=None if launcher is None else CardKernels.place(launcher, memory),
         directory=allocate_directory(memory, layers, network.experts[0].count),
         sampler=SamplerState.allocate(memory, settings.parallel, network.vocab),
-        inputs=loader.zeros(ROW_WORDS + aligned(MAX_STEP_ROWS * network.ngram_bytes) // 4, dtype=torch.int32),
-        outputs=loader.zeros(2, MAX_STEP_ROWS, dtype=torch.int32),
-        chosen=loader.zeros(layers, MAX_STEP_ROWS, network.choices, dtype=torch.int32),
-        recent=loader.zeros(len(network.layers), RECENT_TOKENS, network.choices, dtype=torch.int32),
+        inputs=zeros(ROW_WORDS + aligned(MAX_STEP_ROWS * network.ngram_bytes) // 4, dtype=torch.int32),
+        outputs=zeros(2, MAX_STEP_ROWS, dtype=torch.int32),
+        chosen=zeros(layers, MAX_STEP_ROWS, network.choices, dtype=torch.int32),
+        recent=zeros(len(network.layers), RECENT_TOKENS, network.choices, dtype=torch.int32),
         uploads=loader.uploads,
     )
 

@@ -15,7 +15,10 @@ from headrace.engine.drafting import Drafter
 from headrace.engine.machine import Machine
 from headrace.engine.prefix_cache import PrefixCache
 from headrace.engine.reader import Reader
-from headrace.engine.sequence import Generation
+from headrace.engine.sequence import Generation, History
+from headrace.engine.split.decoder import SplitDecoder
+from headrace.engine.split.machine import SplitMachine
+from headrace.engine.split.reader import SplitReader
 from headrace.errors import HeadraceError
 from headrace.kernels.reference.sampling import NOT_FINITE, NOTHING_ALLOWED
 from headrace.layers.step import Stateful
@@ -33,7 +36,9 @@ class Scheduler:
     """All but appending to `waiting` happens on one thread."""
 
     def __init__(self, machine: Machine) -> None:
-        self.machine, self.reader, self.decoder = machine, Reader(machine), Decoder(machine)
+        self.machine = machine
+        self.reader = SplitReader(machine) if isinstance(machine, SplitMachine) else Reader(machine)
+        self.decoder = SplitDecoder(machine) if isinstance(machine, SplitMachine) else Decoder(machine)
         self.drafter, self.prefixes = Drafter(self.decoder), PrefixCache(machine)
         self.waiting: deque[Generation] = deque()
         self.running: list[Generation] = []
@@ -56,10 +61,7 @@ class Scheduler:
                 self._pass = shortest, self._read(shortest)
         if self._pass is not None:
             self._advance(*self._pass)
-        reach, context = self.machine.choices.settings.spec + 1, self.machine.context
-        batch = [
-            g for g in self.running if not g.is_reading and context.can_grow(g.history.slot, g.history.seen + reach)
-        ]
+        batch = [g for g in self.running if not g.is_reading and self._can_grow(g.history)]
         if batch:
             try:
                 self._decode(batch[: 1 if self._pass and not self._all_can_grow(batch) else None])
@@ -68,10 +70,16 @@ class Scheduler:
         if not batch or self._pass or not self.decoder.uses_graphs or any(g.finished for g in batch):
             self.flush()
 
+    def _can_grow(self, history: History) -> bool:
+        length = history.seen + self.machine.choices.settings.spec + 1
+        return all(stage.context.can_grow(history.slot, length) for stage in self.machine.stages)
+
     def _all_can_grow(self, batch: Sequence[Generation]) -> bool:
         """Whether there is room should every one of them start a page."""
-        lane, unit = self.machine.lane, self.machine.context.layout.unit_bytes
-        return lane.ceiling - lane.lowest_ceiling >= 2 * unit * len(batch)
+        return all(
+            stage.lane.ceiling - stage.lane.lowest_ceiling >= 2 * stage.context.layout.unit_bytes * len(batch)
+            for stage in self.machine.stages
+        )
 
     def flush(self) -> None:
         """Events wait until the card has its next work, since delivering them wakes other threads."""
@@ -85,13 +93,10 @@ class Scheduler:
 
     def _admit(self) -> None:
         """A request starts once its longest possible context has room, so that it cannot run out on the way."""
-        plan = self.machine.plan
-        while self.waiting and len(self.running) < plan.choices.settings.parallel:
-            promised = sum(plan.pages.pool_bytes(self._reach(g)) for g in (*self.running, self.waiting[0]))
-            top = self.machine.context.nbytes + plan.pages.pool_bytes(self._reach(self.waiting[0]))
-            if self.running and max(promised, top) + plan.smallest_loan_bytes > plan.pool_bytes:
-                return
+        while self.waiting and len(self.running) < self.machine.choices.settings.parallel:
             generation = self.waiting[0]
+            if self.running and not all(self._has_room(stage, generation) for stage in self.machine.stages):
+                return
             taken = {other.history.slot for other in self.running}
             generation.history.slot = min(set(range(len(taken) + 1)) - taken)
             self.running.append(generation)
@@ -100,6 +105,12 @@ class Scheduler:
                 self._start(generation)
             except Exception as error:
                 self._fail([generation], error)
+
+    def _has_room(self, stage: Machine, newcomer: Generation) -> bool:
+        plan = stage.plan
+        promised = sum(plan.pages.pool_bytes(self._reach(g)) for g in (*self.running, newcomer))
+        top = stage.context.nbytes + plan.pages.pool_bytes(self._reach(newcomer))
+        return max(promised, top) + plan.smallest_loan_bytes <= plan.pool_bytes
 
     def _reach(self, generation: Generation) -> int:
         return min(generation.limit + self.machine.choices.settings.spec, self.machine.choices.context)
@@ -205,7 +216,8 @@ class Scheduler:
         """Raises if the card itself has failed."""
         if not isinstance(error, HeadraceError):
             log.error("A request failed.", exc_info=error)
-        self.machine.stream.synchronize()
+        for stage in self.machine.stages:
+            stage.stream.synchronize()
         for generation in generations:
             self.finish(generation, "error", error)
 
@@ -219,7 +231,7 @@ class Scheduler:
         if generation in self.running:
             if error is None and not interrupted and generation.history.seen:
                 self.prefixes.save(generation.history)
-            self.machine.context.free(generation.history.slot)
+            self.machine.free(generation.history.slot)
         self.report(generation, reason, error)
 
     def report(self, generation: Generation, reason: Reason, error: Exception | None) -> None:

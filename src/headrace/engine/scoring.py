@@ -35,9 +35,10 @@ def by_prompt(reader: Reader, history: History, wanted: Sequence[range]) -> Gene
     """The head takes rows on a grid, so that their bits do not depend on which are wanted."""
     nothing = torch.empty(0, reader.network.vocab)
     while (start := history.seen) < history.length:
-        with reader.open(history, reader.next_loan(history, history.length), (), shared=False) as reading:
+        loan = reader.next_loan(history, history.length, keep_rows=True)
+        with reader.open(history, loan, (), shared=False) as reading:
+            chosen = [experts() for experts in reading.layers(lambda blocks, at: None)]
             run = reading.run
-            chosen = [run.routing.experts.to("cpu", copy=True) for _ in reading.layers(lambda blocks, at: None)]
             for index, experts in enumerate(torch.stack(chosen, dim=1).split(SCORED_ROWS)):
                 first = index * SCORED_ROWS
                 rows = [row for row in range(len(experts)) if any(start + first + row in span for span in wanted)]
@@ -46,8 +47,7 @@ def by_prompt(reader: Reader, history: History, wanted: Sequence[range]) -> Gene
 
 
 def by_decode(decoder: Decoder, history: History, wanted: Sequence[range]) -> Generator[Scored]:
-    machine = decoder.machine
     while (position := history.seen) < history.length:
         (sampled,) = decoder.step([(history, [])], lambda: None)
         logits = sampled.logits(0)[None][: any(position in span for span in wanted)]
-        yield _scored(logits, machine.resident.chosen[None, : len(machine.network.layers), 0])
+        yield _scored(logits, decoder.chosen()[None])

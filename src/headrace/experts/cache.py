@@ -7,7 +7,8 @@ is out of the cache too. The lowest score goes first.
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import fields
+from dataclasses import dataclass, fields
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -20,6 +21,20 @@ HALF_LIFE = 32
 GROWTH = 2 ** (1 / HALF_LIFE)
 MAX_GAIN = 2.0**60  # then all scores are scaled down
 SHARED_PART = 0.25  # of the slots, left to the requests that decode during a prompt pass
+
+
+@dataclass(frozen=True)
+class Swaps:
+    """Slots, and the experts that are to be copied to them."""
+
+    slots: NDArray[np.int64]
+    experts: NDArray[np.int64]
+
+
+def _lowest(values: NDArray[np.floating], count: int) -> NDArray[np.int64]:
+    """Their indices, the lowest first."""
+    indices = np.argpartition(values, count - 1)[:count] if count else np.zeros(0, np.int64)
+    return indices[np.argsort(values[indices])]
 
 
 def allocate_directory(memory: Stack, layers: int, experts: int) -> Directory:
@@ -143,22 +158,59 @@ class Cache:
         self.scores += np.bincount(experts.ravel(), weights.ravel(), len(self.scores)).astype(np.float32)
 
     def fill(self) -> list[tuple[int, int, int]]:
-        """Give the free slots to the best experts outside. Returns the (address, layer, expert) to copy."""
+        """Give the free slots to the best experts outside. Returns the copies to make."""
         copies: list[tuple[int, int, int]] = []
-        for span in dict.fromkeys(shelf.slots for shelf in self.shelves):
+        for span in self._spans:
             free = span.start + np.flatnonzero(self.owners[span.start : span.stop] == FREE)
-            if not len(free):
-                continue
-            # Among equals the layers take turns, so each keeps long runs of uncached neighbours to stream.
-            bases = np.array([shelf.base for shelf in self.shelves if shelf.slots == span])
-            experts = (np.array(self.shelves[0].owned)[:, None] + bases).ravel()
-            experts = experts[self.slots[experts] == FREE]
-            experts = experts[np.argsort(-self.scores[experts], kind="stable")[: len(free)]]
-            free = free[: len(experts)]
-            self.owners[free], self.slots[experts] = experts, free
-            layers, indices = divmod(experts, self.shelves[0].experts)
-            copies += zip(self.addresses[free].tolist(), layers.tolist(), indices.tolist(), strict=True)
+            if len(free):
+                experts = self._outside(span)
+                experts = experts[np.argsort(-self.scores[experts], kind="stable")[: len(free)]]
+                self.end_swaps(swaps := Swaps(free[: len(experts)], experts))
+                copies += self.copies(swaps)
         return copies
+
+    def begin_swaps(self, nbytes: int) -> Swaps:
+        """Empty the worst slots for better experts outside, up to about so many bytes. They are lent until the end."""
+        chosen = [(np.zeros(0, np.int64), np.zeros(0, np.int64))]
+        for span in self._spans:
+            slots, experts = (
+                span.start + np.flatnonzero(self.owners[span.start : span.stop] != LENT),
+                self._outside(span),
+            )
+            most = min(len(slots), len(experts), -(-nbytes * len(span) // max(1, int(self.sizes.sum()))))
+            worth = np.where(self.owners[slots] == FREE, -1, self.scores[self.owners[slots]])
+            worst, experts = _lowest(worth, most), experts[_lowest(-self.scores[experts], most)]
+            better = self.scores[experts] > worth[worst]
+            chosen.append((slots[worst[better]], experts[better]))
+        swaps = Swaps(*(np.concatenate(side) for side in zip(*chosen, strict=True)))
+        evicted = self.owners[swaps.slots]
+        self.slots[evicted[evicted >= 0]], self.owners[swaps.slots] = FREE, LENT
+        return swaps
+
+    def end_swaps(self, swaps: Swaps) -> None:
+        """An expert that a step has fetched meanwhile stays where it is."""
+        new = self.slots[swaps.experts] == FREE
+        self.owners[swaps.slots] = np.where(new, swaps.experts, FREE)
+        self.slots[swaps.experts[new]] = swaps.slots[new]
+
+    def copies(self, swaps: Swaps) -> list[tuple[int, int, int]]:
+        """Each (address, layer, expert)."""
+        layers, indices = divmod(swaps.experts, self.shelves[0].experts)
+        return list(zip(self.addresses[swaps.slots].tolist(), layers.tolist(), indices.tolist(), strict=True))
+
+    def _outside(self, span: range) -> NDArray[np.int64]:
+        """The uncached experts that fit these slots."""
+        return self._spans[span][self.slots[self._spans[span]] == FREE]
+
+    @cached_property
+    def _spans(self) -> dict[range, NDArray[np.int64]]:
+        """The slots of each size, with its experts. The layers take turns, so each keeps long runs to stream."""
+        bases = {
+            span: [shelf.base for shelf in self.shelves if shelf.slots == span]
+            for span in dict.fromkeys(shelf.slots for shelf in self.shelves)
+        }
+        owned = np.array(self.shelves[0].owned, np.int64)[:, None]
+        return {span: (owned + np.array(layers)).ravel() for span, layers in bases.items()}
 
     @property
     def held_end(self) -> int:

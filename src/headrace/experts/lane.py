@@ -4,7 +4,8 @@ The pool is the part of the arena that changes hands. A prompt pass borrows from
 top. The cache has what lies between.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -35,6 +36,8 @@ class Loan:
     tokens: int
     scratch_bytes: int
     ring_bytes: int
+    eager: bool = False  # every copy runs ahead of the router, however short the pass
+    helped: bool = False  # in a layer split, the other card is idle
 
     @property
     def nbytes(self) -> int:
@@ -67,6 +70,12 @@ class Lane:
 
     def before_step(self) -> None:
         pass
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        """Launch a decode step or its drafts inside. Leaving waits for them."""
+        yield
+        self.stream.synchronize()
 
     def settle(self) -> None:
         """Take back what the last pass borrowed."""
@@ -109,6 +118,7 @@ class CachingLane(Lane):
         self._addresses = np.zeros((0, 0), np.int64)
         self._batches: dict[int, list[Batch]] = {}
         self._unsettled, self._ahead_share, self._pass_layers = True, 0.0, 0
+        self._pass_owned = cache.shelves[0].owned
         shape = (2, len(self.layers), self.layers[0].count, 4)  # for passes and steps; a row is padded to 16 bytes
         self._pinned_tables = HostBuffer.for_device(8 * int(np.prod(shape)), stream)
 
@@ -152,7 +162,7 @@ class CachingLane(Lane):
             self._addresses = self.cache.snapshot(shared)
         self.link.stream.wait(self.stream.record())
         self._ring = Ring(self.link, self.pool.data_ptr(), loan.ring_bytes)
-        pairs = loan.tokens * choices / self.layers[0].count
+        pairs = ALL_AHEAD_PAIRS if loan.eager else loan.tokens * choices / self.layers[0].count
         self._ahead_share, self._pass_layers = min(1.0, pairs / ALL_AHEAD_PAIRS) * (pairs >= SOME_AHEAD_PAIRS), layers
         self._plan_ahead(0)
         return self.pool[loan.ring_bytes : self.floor]
@@ -161,7 +171,7 @@ class CachingLane(Lane):
         """From that layer on, up to the first expert that must wait for a router."""
         assert self._ring is not None
         for shelf in self.cache.shelves[first : self._pass_layers]:
-            addresses, owned = self._addresses[shelf.layer], shelf.owned
+            addresses, owned = self._addresses[shelf.layer], self._pass_owned
             missing = owned.start + np.flatnonzero(addresses[owned.start : owned.stop] == 0)
             early = int(self._ahead_share * len(missing))
             span = range(owned.start, int(missing[early]) if early < len(missing) else owned.stop)
@@ -182,7 +192,7 @@ class CachingLane(Lane):
 
     def unplanned(self, layer: int) -> range:
         """The layer's experts whose copies wait for its router."""
-        batches, owned = self._batches[layer], self.cache.shelves[layer].owned
+        batches, owned = self._batches[layer], self._pass_owned
         return range(batches[-1].span.stop if batches else owned.start, owned.stop)
 
     def plan_rest(self, layer: int, routed: NDArray[np.bool_]) -> None:

@@ -119,41 +119,17 @@ class PeerLane(CachingLane):
         return replies
 
 
-class PrimaryLane(CachingLane):
-    """The engine drives it like a lone lane, and it drives the peer.
+class PassPrimary(CachingLane):
+    """The engine drives it like a lone lane, and it drives the peer through a pass.
 
     Each way has a stream of its own, so that neither the primary's experts nor a later hand-off wait for the link.
     """
 
-    def __init__(self, parts: LaneParts, peer: PeerLane, post: Post) -> None:
-        super().__init__(*parts)
+    def _pair(self, peer: PeerLane, post: Post) -> None:
         self.peer, self.post = peer, post
         self.outward, self.back = (Stream(self.stream.device, urgent=True) for _ in range(2))
         self._landing = post.replies
         self._last: tuple[slice, Event] | None = None
-
-    def set_ceiling(self, ceiling: int) -> None:
-        """This is when a lane's cache is read back for its status, so the peer's is too."""
-        super().set_ceiling(ceiling)
-        with self.peer.stream.current():
-            self.peer.cache.refresh()
-
-    def settle(self) -> None:
-        super().settle()
-        if not self.peer.is_settled:
-            with self.peer.stream.current():
-                self.peer.settle()
-            self._join()
-
-    def before_step(self) -> None:
-        super().before_step()
-        with self.peer.stream.current():
-            self.peer.cache.age()
-        self._join()
-
-    def _join(self) -> None:
-        """A graph's kernels for the peer follow the stream that replays it, and not the peer's own."""
-        self.stream.wait(self.peer.stream.record())
 
     def begin_pass(self, loan: Loan, layers: int, choices: int, shared: bool) -> Tensor:
         scratch, terms = super().begin_pass(loan, layers, choices, shared), self.post.terms
@@ -195,16 +171,6 @@ class PrimaryLane(CachingLane):
         mark("hand-offs")
         return self.post.merge(ops.scratch, own, routing, self._landing)
 
-    def decode(self, ops: Ops, layer: int, x: Tensor, routing: Routing) -> Mixture:
-        """Under capture, the events fork the other streams into the graph and join them again."""
-        rows = slice(0, len(x))
-        sent = self._send(x, routing, rows)
-        own = super().decode(ops, layer, x, routing)
-        with self.peer.stream.current():
-            replied = self.peer.serve_step(layer, rows, sent)
-        self.stream.wait(replied)
-        return self.post.merge(ops.scratch, own, routing, self.post.replies[rows])
-
     def _send(self, x: Tensor, routing: Routing, rows: slice) -> Event:
         self.outward.wait(self.stream.record())
         with self.outward.current():
@@ -217,3 +183,44 @@ class PrimaryLane(CachingLane):
                 self.back.wait(replied)
                 if self.post.terms.sums:
                     self.post.land(ops.dense, self._landing, rows)
+
+
+class PrimaryLane(PassPrimary):
+    """Its peer has a cache, and takes part in decode too."""
+
+    def __init__(self, parts: LaneParts, peer: PeerLane, post: Post) -> None:
+        super().__init__(*parts)
+        self._pair(peer, post)
+
+    def set_ceiling(self, ceiling: int) -> None:
+        """This is when a lane's cache is read back for its status, so the peer's is too."""
+        super().set_ceiling(ceiling)
+        with self.peer.stream.current():
+            self.peer.cache.refresh()
+
+    def settle(self) -> None:
+        super().settle()
+        if not self.peer.is_settled:
+            with self.peer.stream.current():
+                self.peer.settle()
+            self._join()
+
+    def before_step(self) -> None:
+        super().before_step()
+        with self.peer.stream.current():
+            self.peer.cache.age()
+        self._join()
+
+    def _join(self) -> None:
+        """A graph's kernels for the peer follow the stream that replays it, and not the peer's own."""
+        self.stream.wait(self.peer.stream.record())
+
+    def decode(self, ops: Ops, layer: int, x: Tensor, routing: Routing) -> Mixture:
+        """Under capture, the events fork the other streams into the graph and join them again."""
+        rows = slice(0, len(x))
+        sent = self._send(x, routing, rows)
+        own = super().decode(ops, layer, x, routing)
+        with self.peer.stream.current():
+            replied = self.peer.serve_step(layer, rows, sent)
+        self.stream.wait(replied)
+        return self.post.merge(ops.scratch, own, routing, self.post.replies[rows])

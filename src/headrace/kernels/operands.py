@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -197,3 +198,17 @@ class Shelf:
     @property
     def base(self) -> int:
         return self.layer * self.experts
+
+
+@dataclass(frozen=True)
+class Desk:
+    """Pinned memory through which a card hands missed experts to the CPU."""
+
+    words: Tensor  # int32: the hand-shake, as misses.cu names them
+    tallies: Tensor  # int64 [layers]: the experts that the CPU has computed in decode
+    experts: Tensor  # int32 [T, K]
+    x: Tensor  # float16 [T, N]
+    rows: Tensor  # float32 [T, K, N]
+
+    STALLED: ClassVar = 2
+    OPEN: ClassVar = 3

@@ -30,6 +30,10 @@ class Event:
         if self.cuda is not None:
             self.cuda.synchronize()
 
+    @property
+    def is_complete(self) -> bool:
+        return self.cuda is None or self.cuda.query()
+
     def seconds_since(self, earlier: "Event") -> float:
         """Both must be timed, complete, and on one device."""
         if self.cuda is None or earlier.cuda is None:

@@ -29,23 +29,24 @@ class Timeline:
         self.seconds: defaultdict[tuple[str, str], float] = defaultdict(float)  # by track and phase
         self.nbytes: Counter[str] = Counter()  # by track
         self.spans: deque[Span] = deque(maxlen=KEPT_SPANS)
-        self._marks: dict[str, list[tuple[Event, str | None, int]]] = {}
+        self._marks: defaultdict[str, dict[str, list[tuple[Event, str | None, int]]]] = defaultdict(dict)  # by role
         self._origins: dict[str, Event] = {}  # by device, since events on two cards cannot be compared
 
-    def track(self, name: str, stream: Stream) -> "Track":
-        return Track(self, name, stream)
+    def track(self, name: str, stream: Stream, role: str = "") -> "Track":
+        """`role` tells apart the cards of a layer split, whose passes end at different times."""
+        return Track(self, f"{role} {name}".strip(), stream, role)
 
     def note(self, track: "Track", phase: str | None, nbytes: int) -> None:
         event = track.stream.record(timed=True)
         if str(track.stream.device) not in self._origins:
             self._origins[str(track.stream.device)] = event
-        self._marks.setdefault(track.name, [(self._origins[str(track.stream.device)], None, 0)])
-        self._marks[track.name].append((event, phase, nbytes))
+        marks = self._marks[track.role].setdefault(track.name, [(self._origins[str(track.stream.device)], None, 0)])
+        marks.append((event, phase, nbytes))
 
-    def close_pass(self, tokens: int) -> None:
+    def close_pass(self, tokens: int, role: str) -> None:
         """Waits for the marks."""
-        self.tokens += tokens * self.recording
-        for name, marks in self._marks.items():
+        self.tokens += tokens * (self.recording and not role)
+        for name, marks in self._marks.pop(role, {}).items():
             marks[-1][0].synchronize()
             for (start, phase, nbytes), (end, _, _) in pairwise(marks):
                 if phase is not None:
@@ -53,7 +54,6 @@ class Timeline:
                     self.spans.append(span)
                     self.seconds[name, phase] += span.duration_s
                     self.nbytes[name] += nbytes
-        self._marks.clear()
 
     def report(self) -> str:
         total = sum(seconds for (track, _), seconds in self.seconds.items() if track == "compute")
@@ -88,6 +88,7 @@ class Track:
     timeline: Timeline
     name: str
     stream: Stream
+    role: str
 
     def __call__(self, phase: str | None, nbytes: int = 0) -> None:
         """Begin a phase, or with None a gap."""

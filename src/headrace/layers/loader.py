@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import groupby
 from typing import Literal
 
@@ -30,12 +31,18 @@ class Loader:
     run_rows: int  # the most rows that one sequence has in a decode step
     cache_type: CacheType
     place_on_host: Callable[[StoredTensor], Tensor]  # its bytes, where kernels can reach them
+    layers: slice = field(default_factory=lambda: slice(None))  # the lane's part of a layer split
+    placed: bool = True  # whether what is loaded through this belongs to the lane; the rest is only checked
     prefix: str = ""
     uploads: list[tuple[StoredTensor, Tensor]] = field(default_factory=list)  # left for the engine to copy in bulk
 
     @property
     def device(self) -> torch.device:
-        return self.memory.device
+        return self._memory.device
+
+    @cached_property
+    def _memory(self) -> Stack:
+        return self.memory if self.placed else Stack.measuring()
 
     @property
     def width(self) -> int:
@@ -71,15 +78,16 @@ class Loader:
         parts = []
         for block, run in groupby(tensors, lambda tensor: tensor.type):
             members = list(run)
-            data = self.memory.empty(sum(tensor.nbytes for tensor in members), dtype=torch.uint8)
-            self.uploads.extend(zip(members, data.split([tensor.nbytes for tensor in members]), strict=True))
+            data = self._memory.empty(sum(tensor.nbytes for tensor in members), dtype=torch.uint8)
+            if self.placed:
+                self.uploads.extend(zip(members, data.split([tensor.nbytes for tensor in members]), strict=True))
             parts.append(Packed(data.view(-1, block.nbytes(columns)), block))
         return Matrix(tuple(parts))
 
     def host_table(self, name: str, rows: int) -> Packed:
         """A matrix of which a step reads a few rows, and which therefore stays in host memory."""
         tensor = self.stored(f"{name}.weight", rows, self.width)
-        if self.in_place and self.device.type == "cpu":
+        if self.in_place and self.memory.device.type == "cpu":
             return self.mapped(tensor, self.width)
         return Packed(self.place_on_host(tensor).view(rows, -1), tensor.type)
 
@@ -91,15 +99,15 @@ class Loader:
         """A small tensor, under its whole name, as float32."""
         tensor = self.stored(name, *shape)
         if self.device.type == "meta":
-            return self.memory.empty(*shape)
+            return self._memory.empty(*shape)
         return self.constant(torch.from_numpy(np.array(dequantize(tensor.read(), tensor.type))).view(shape))
 
     def constant(self, values: Tensor) -> Tensor:
-        out = self.memory.empty(*values.shape, dtype=values.dtype)
+        out = self._memory.empty(*values.shape, dtype=values.dtype)
         return out if out.is_meta else out.copy_(values)
 
     def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        out = self.memory.empty(*shape, dtype=dtype)
+        out = self._memory.empty(*shape, dtype=dtype)
         return out if out.is_meta else out.zero_()
 
     def recurrent(self, *shape: int) -> Tensor:

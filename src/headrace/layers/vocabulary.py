@@ -13,7 +13,7 @@ def load_tables(loader: Loader, vocab: int) -> tuple[Packed, Matrix]:
     if loader.has("output.weight"):
         return loader.host_table("token_embd", vocab), loader.matrix(loader.width, {"output": vocab})
     tied = loader.matrix(loader.width, {"token_embd": vocab})
-    return tied.parts[0], tied
+    return tied.parts[0] if loader.placed else loader.host_table("token_embd", vocab), tied
 
 
 class Embedding:

@@ -1,6 +1,7 @@
 """One file per architecture, wiring layers together."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from headrace.errors import ModelFileError
 from headrace.formats.checkpoint import Checkpoint
@@ -34,4 +35,6 @@ def has_mtp(checkpoint: Checkpoint) -> bool:
 def build_network(loader: Loader, mtp: Checkpoint | None) -> Network:
     check_architecture(loader.checkpoint)
     network = ARCHITECTURES[loader.checkpoint.architecture](loader)
-    return network if mtp is None else qwen4exp.add_mtp(network, loader, mtp)
+    network = network if mtp is None else qwen4exp.add_mtp(network, loader, mtp)
+    layers = network.layers[loader.layers]
+    return replace(network, layers=layers, ngram_table=network.ngram_table if any(x.ngram for x in layers) else None)

@@ -1,6 +1,6 @@
 """What every architecture's file builds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from torch import Tensor
@@ -69,11 +69,15 @@ def vocab_size(checkpoint: Checkpoint) -> int:
     return checkpoint.tensor("token_embd.weight").shape[0]
 
 
-def trunk_layers(loader: Loader) -> list[Loader]:
-    file = loader.checkpoint
+def layer_count(file: Checkpoint) -> int:
     count = file.integer("block_count") - file.integer("nextn_predict_layers", 0)
     file.tensor(f"blk.{count - 1}.ffn_gate_inp.weight")  # before a wild count is believed
-    return [loader.at(f"blk.{index}.") for index in range(count)]
+    return count
+
+
+def trunk_layers(loader: Loader) -> list[Loader]:
+    indices = range(layer_count(loader.checkpoint))
+    return [replace(loader, placed=index in indices[loader.layers]).at(f"blk.{index}.") for index in indices]
 
 
 def is_recurrent(checkpoint: Checkpoint, index: int) -> bool:

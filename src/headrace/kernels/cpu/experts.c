@@ -1,22 +1,8 @@
 // Routing, and the routed experts' products through a table of addresses.
-#include "products.h"
+#include "experts.h"
 
 #define BATCH_PAIRS 512  // go through the workspace together
 #define TASK_PAIRS 16
-
-// The argument of multiply_experts.
-typedef struct {
-    int64_t threads;
-    int64_t width, hidden, gate_type, up_type, down_type;
-    const uint8_t *const *table;    // [experts, 3]; not read for an expert without pairs
-    const int32_t *pairs, *starts;  // expert e has pairs[starts[e]] up to pairs[starts[e + 1]]
-    int64_t first, end;             // the experts to compute
-    int64_t choices;                // pair p takes row p / choices of x
-    const uint8_t *x;               // [tokens, width]
-    int64_t x_type;                 // F32 or F16
-    float *out;                     // [pairs, width]
-    uint8_t *workspace;             // expert_workspace bytes, on a multiple of 64
-} ExpertCall;
 
 typedef struct {
     const ExpertCall *call;
@@ -95,7 +81,6 @@ static void multiply_batch(const ExpertCall *c, int64_t expert, int64_t start, i
     multiply(c->threads, outward, used);
 }
 
-// Takes one pointer and touches neither Python nor the heap, so that it can be a CUDA host function.
 EXPORT void multiply_experts(const ExpertCall *c) {
     int64_t expert = c->first;
     for (int64_t start = c->starts[c->first], end; start < c->starts[c->end]; start = end) {

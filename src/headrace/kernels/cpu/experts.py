@@ -40,18 +40,13 @@ class NativeExperts(Native, Experts):
             x, workspace = self._contiguous(x, x.dtype), self._workspace(self.workspace_bytes(layout))
             self._c.multiply_experts(ctypes.byref(self.argument(x, groups, layout, table, span, out, workspace)))
 
-    @property
-    def function(self) -> int:
-        """The address of `void multiply_experts(const ExpertCall *)`, for a caller outside Python."""
-        return ctypes.cast(self._library.cdll.multiply_experts, ctypes.c_void_p).value or 0
-
     def workspace_bytes(self, layout: BlobLayout) -> int:
         return self._library.cdll.expert_workspace(layout.width, layout.hidden)
 
     def argument(
         self, x: Tensor, groups: Groups, layout: BlobLayout, table: Tensor, span: range, out: Tensor, workspace: Tensor
     ) -> ctypes.Structure:
-        """The argument that makes `function` do this `multiply`. It holds only addresses, so it can be reused."""
+        """The argument that makes `multiply_experts` do this. It holds only addresses, so it can be reused."""
         assert span.step == 1 and workspace.data_ptr() % 64 == 0 and workspace.nbytes >= self.workspace_bytes(layout)
         return self._library.structure("ExpertCall")(
             *(self._threads, layout.width, layout.hidden, layout.gate.id, layout.up.id, layout.down.id),

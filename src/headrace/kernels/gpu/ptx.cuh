@@ -57,6 +57,20 @@ DEVICE void copy_async_once(void* to, const void* from) {
 
 DEVICE uint4 load_once(const uint4* from) { return __ldcs(from); }
 
+// For mapped memory that the host writes while the kernel runs.
+DEVICE uint4 load_fresh(const uint4* from) {
+  uint4 v;
+  asm volatile("ld.volatile.global.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(v.x), "=r"(v.y), "=r"(v.z), "=r"(v.w) : "l"(from) : "memory");
+  return v;
+}
+
+DEVICE u64 now_ns() {
+  u64 time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}
+
 DEVICE void await_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_all;" ::: "memory");

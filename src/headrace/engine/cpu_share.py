@@ -1,0 +1,49 @@
+"""Whether the CPU should compute a card's missed experts, from what one costs there and on the link."""
+
+import time
+
+import numpy as np
+import torch
+
+from headrace.engine.rates import measure_link
+from headrace.experts.sharing import CpuShare, clerk_threads, place_desk
+from headrace.kernels.cpu.library import Library
+from headrace.kernels.cpu.misses import Clerk
+from headrace.kernels.memory import Heap
+from headrace.kernels.operands import BlobLayout
+from headrace.kernels.streams import CPU
+
+ROUND_S = 40e-6  # an estimate of the hand-shake in a decode step's layer
+CLEAR_GAIN = 2.0  # how many times as fast as the link the CPU must be, since it gives up repeatable bits
+TRIAL_BYTES = 256 << 20  # more than a processor's caches hold
+TRIAL_TOKENS, TRIALS = 16, 64
+
+
+def choose_cpu_share(library: Library, device: torch.device, layout: BlobLayout) -> CpuShare | None:
+    """All misses or none: where the CPU is the faster, the link is better used to keep the cache fresh."""
+    fetch_s = layout.nbytes / (link_bytes_s := measure_link(device))
+    if fetch_s < CLEAR_GAIN * ROUND_S:
+        return None
+    expert_s, pair_s = measure_clerk(library, layout)
+    if fetch_s < CLEAR_GAIN * (ROUND_S + expert_s):
+        return None
+    return CpuShare(1.0, expert_s / fetch_s, (pair_s + 4 * layout.width / link_bytes_s) / fetch_s)
+
+
+def measure_clerk(library: Library, layout: BlobLayout) -> tuple[float, float]:
+    """The seconds for an expert read from RAM, and for each further token.
+
+    The kernels are timed, and not the RAM alone, because some block types are far slower to decode than to read.
+    """
+    count = max(2, min(TRIAL_BYTES // layout.nbytes, 2 * TRIALS * 2))
+    blobs, desk = np.full(count * layout.nbytes, 0x21, np.uint8), place_desk(Heap(CPU), 1, 2, layout.width)
+    desk.x[:TRIAL_TOKENS] = 1
+    clerk, seconds = Clerk(library, clerk_threads(), desk, [(layout, blobs.ctypes.data)], count), np.empty(2 * TRIALS)
+    for trial in range(2 * TRIALS):
+        chosen = (2 * trial + np.arange(2, dtype=np.int32)) % count
+        experts = torch.from_numpy(np.tile(chosen, (1 if trial < TRIALS else TRIAL_TOKENS, 1)))
+        began = time.perf_counter()
+        clerk.multiply(0, experts)
+        seconds[trial] = (time.perf_counter() - began) / 2
+    one, many = np.median(seconds.reshape(2, -1), axis=1).tolist()
+    return one, max(0.0, many - one) / (TRIAL_TOKENS - 1)

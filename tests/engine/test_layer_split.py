@@ -1,0 +1,155 @@
+"""Both stages on one device: the CPU, a card, or the emulator in its place."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+
+from headrace.engine.engine import Engine
+from headrace.engine.rates import Rates
+from headrace.engine.split.plan import MeanLayer, choose_split
+from headrace.errors import HeadraceError
+from headrace.experts.peer import PeerLane
+from headrace.formats.open import open_checkpoint
+from headrace.kernels.gpu.launcher import Card, Rehearsal
+from headrace.request import Progress
+from headrace.settings import Settings
+from tests import tiny
+from tests.engine.support import ON_CARD, Reply, engine_for, generate, random_tokens
+from tests.engine.test_two_lanes import SMALL, alone, both_paths
+
+BACKENDS = ["native", ON_CARD]
+
+
+def split_for(model, backend="native", **settings):
+    second = (
+        {"peer_device": "cuda:0", "peer_vram": 4 << 30} if backend == "kernels" and torch.cuda.is_available() else {}
+    )
+    return engine_for(model, backend, **SMALL | {"layer_split": "auto"} | second | settings)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return tiny.write_flash(tmp_path_factory.mktemp("split") / "m.gguf", mtp="inside")
+
+
+@pytest.fixture
+def helped_layers(monkeypatch):
+    layers, serve = [], PeerLane.serve_last
+    monkeypatch.setattr(
+        PeerLane, "serve_last", lambda self, layer, *args: layers.append(layer) or serve(self, layer, *args)
+    )
+    return layers
+
+
+@pytest.mark.parametrize(
+    ("backend", "name", "settings"),
+    [
+        ("float32", "flash-split", {}),
+        ("native", "flash-split", {"layer_split": 1, "peer_share": 1.0}),
+        ("native", "flash-merged", {"layer_split": 3, "peer_share": 0}),
+        ("native", "qwen35moe", {"expert_cache": 0}),
+        pytest.param("kernels", "flash-split", {}, marks=pytest.mark.gpu),
+        pytest.param("kernels", "qwen35moe", {"layer_split": 1, "peer_share": 0}, marks=pytest.mark.gpu),
+    ],
+)
+def test_logits_have_the_bits_of_one_lane(backend, name, settings, helped_layers):
+    folder, tokens, expected = alone(backend, name)
+    with split_for(folder, backend, **settings) as engine:
+        helped_layers.clear()
+        assert np.array_equal(both_paths(engine, tokens), expected)
+        layers = sum(len(stage.network.layers) for stage in engine.plan.stages)
+    assert len(helped_layers) == layers * (settings.get("peer_share") != 0)
+
+
+def test_the_routing_of_every_layer_is_reported(model):
+    tokens, found = random_tokens(9), []
+    for make in engine_for, split_for:
+        with make(model, "native", **SMALL) as engine:
+            found.append([run.experts for path in ("prompt", "decode") for run in engine.score(tokens, path=path)])
+    assert np.array_equal(*map(np.concatenate, found))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_long_prompt_is_pipelined_while_another_request_drafts(model, backend, helped_layers):
+    """The second prompt takes more than one relay, and its last pass is short."""
+    prompts, settings = [random_tokens(9), random_tokens(150, 1)], {"chunk": 16, "kv_resident": 0}
+    with engine_for(model, backend, **SMALL | settings) as engine:
+        expected = [generate(engine, prompt, 40, top_logprobs=2).scored for prompt in prompts]
+    with split_for(model, backend, **settings, parallel=2, spec=2) as engine:
+        front, back = engine.machine.stages
+        overlaps, begin = [], back.lane.begin_pass
+        back.lane.begin_pass = lambda *args: overlaps.append(front.lane._ring is not None) or begin(*args)
+        engine.record_timeline()
+        replies = [Reply(engine, prompt, 40, top_logprobs=2) for prompt in prompts]
+        assert [reply.wait().scored for reply in replies] == expected
+        assert replies[0].finish.drafted and overlaps[-10:] == [True] * 7 + [False, True, False]
+        lanes, placement = engine.status().lanes, np.array([list(row) for row in engine.placement()])
+        assert engine.timeline.tokens == 159 and "front compute: experts" in engine.timeline.report()
+        assert "layers 0 to 1:" in engine.plan.summary() and "layers 2 to 3:" in engine.plan.summary()
+    assert len(lanes) == 2 and all(lane.link_bytes and lane.dense_bytes and lane.lookups for lane in lanes)
+    assert set(placement[:2].flat) == {0, 2} and set(placement[2:].flat) == {0, 1}
+
+
+def test_the_primary_takes_a_pass_in_parts_when_it_has_less_room(model, monkeypatch):
+    monkeypatch.setattr("headrace.engine.choices.CPU_SIZES", (8, 16))
+    prompt = random_tokens(45)
+    with engine_for(model, "native", **SMALL) as engine:
+        expected = generate(engine, prompt, 4, top_logprobs=2).scored
+    with split_for(model) as engine:
+        engine.plan._fits = lambda loan, others: loan.tokens <= 8
+        assert generate(engine, prompt, 4, top_logprobs=2).scored == expected
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_snapshots_hold_both_cards_state_and_a_cancelled_relay_leaves_nothing(model, backend):
+    prompt, other = random_tokens(100), random_tokens(200, 1)
+    with engine_for(model, backend, **SMALL, chunk=16) as engine:
+        expected = generate(engine, prompt[:48] + other[:20], top_logprobs=2).scored
+    with split_for(model, backend, chunk=16, prefix_cache=16 << 20) as engine:
+        generate(engine, prompt, checkpoints=(48,))
+        back, begin = engine.machine.lane, engine.machine.lane.begin_pass
+        back.begin_pass = lambda *args: engine._scheduler.running[0].cancel() or begin(*args)
+        cancelled = Reply(engine, other)
+        assert isinstance(cancelled.next(), Progress) and not cancelled.wait(("cancelled",)).tokens
+        back.begin_pass = begin
+        reply = generate(engine, prompt[:48] + other[:20], top_logprobs=2)
+    assert reply.finish.cached_tokens == 48 and reply.scored == expected
+
+
+def test_the_plan_foresees_the_scratch_and_the_kernels(tmp_path):
+    """Nothing is launched, so passes of real sub-chunks are quick. A stack that overflows asserts."""
+    model, launcher = tiny.write_flash(tmp_path / "m.gguf", context=16384, mtp="inside"), Rehearsal(Card(86, 46))
+    settings = Settings(device="cpu", layer_split=1, expert_cache=0, parallel=2)
+    with closing(Engine(open_checkpoint(model), settings, launcher=launcher)) as engine:
+        for length in 5000, 16000:
+            generate(engine, random_tokens(length), 1)
+        plans = [stage.rehearsal for stage in engine.plan.stages] + engine.plan.helpers
+    assert launcher.variants.keys() <= {variant for plan in plans for variant in plan.launcher.variants}
+
+
+def test_auto_gives_more_layers_to_the_faster_link_and_none_that_do_not_fit():
+    layer, slow, fast = MeanLayer(60e6, 740e6, 0.25e9), Rates(5e11, 3e14, 6.5e9), Rates(5e11, 3e14, 26e9)
+    assert choose_split(layer, 48, (9e9, 9e9), (slow, slow)) == 24
+    assert choose_split(layer, 48, (9e9, 9e9), (fast, slow)) == 31
+    assert choose_split(layer, 48, (0.61e9, 9e9), (fast, slow)) == 10
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"layer_split": 4}, "--layer-split is 4, but the model has 4 layers and each card needs one"),
+        ({"layer_split": 0}, "--layer-split is 0, but must be a whole number of at least 1"),
+        ({"cpu_share": 0.5}, "--cpu-share works with one card only"),
+    ],
+)
+def test_bad_settings_are_named(model, settings, message):
+    with pytest.raises(HeadraceError, match=message):
+        split_for(model, **settings)
+
+
+def test_a_small_budget_for_the_front_is_named(model):
+    settings = Settings(device="cpu", layer_split=1, peer_vram=1 << 20)
+    with pytest.raises(HeadraceError, match=r"--peer-vram is 1.* but this model needs .* Raise --peer-vram"):
+        Engine(open_checkpoint(model), settings, launcher=Rehearsal(Card(86, 46)))
