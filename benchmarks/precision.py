@@ -9,8 +9,10 @@ Experts are compared at all positions up to a length, and logits at the last 256
 import argparse
 import json
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import asdict, replace
+from multiprocessing import get_context
 from pydoc_data.topics import topics
 
 import numpy as np
@@ -25,6 +27,8 @@ from headrace.settings import Settings
 
 WINDOW = 256
 
+Trace = tuple[list[np.ndarray], np.ndarray]  # the logits of each length's window, and the experts of every position
+
 
 def tokens_for(checkpoint: Checkpoint, count: int, text: bool) -> list[int]:
     """Python's own reference manual, or for the stand-in a run of ids."""
@@ -33,10 +37,7 @@ def tokens_for(checkpoint: Checkpoint, count: int, text: bool) -> list[int]:
     return load_tokenizer(checkpoint).encode("\n".join(topics[name] for name in sorted(topics)), special=False)[:count]
 
 
-def trace(
-    checkpoint: Checkpoint, settings: Settings, tokens: list[int], path: str, lengths: list[int]
-) -> tuple[list[np.ndarray], np.ndarray]:
-    """The logits of each length's window, and the experts of every position."""
+def trace(checkpoint: Checkpoint, settings: Settings, tokens: list[int], path: str, lengths: list[int]) -> Trace:
     windows = [range(length - WINDOW, length) for length in lengths]
     with closing(Engine(checkpoint, settings)) as engine:
         runs = list(engine.trace(tokens, path, windows))
@@ -45,19 +46,22 @@ def trace(
 
 
 def rows(checkpoint: Checkpoint, base: Settings, tokens: list[int], lengths: list[int]) -> Iterator[dict[str, object]]:
-    def against(reference: tuple[list[np.ndarray], np.ndarray], **changes: str) -> Iterator[dict[str, object]]:
-        logits, experts = traces[str(changes)] = trace(checkpoint, replace(base, **changes), tokens, "prompt", lengths)
+    def compared(label: dict[str, str], reference: Trace, other: Trace) -> Iterator[dict[str, object]]:
         for index, length in enumerate(lengths):
             tally = Tally()
-            tally.add_logits(reference[0][index], logits[index])
-            tally.add_experts(reference[1][:length], experts[:length])
-            yield changes | {"length": length} | asdict(tally.report())
+            tally.add_logits(reference[0][index], other[0][index])
+            tally.add_experts(reference[1][:length], other[1][:length])
+            yield label | {"length": length} | asdict(tally.report())
 
-    traces: dict[str, tuple[list[np.ndarray], np.ndarray]] = {}
-    decode = trace(checkpoint, base, tokens, "decode", lengths)
-    for split in ("off", "routing", "all"):
-        yield from against(decode, split_activations=split)
-    yield from against(traces[str({"split_activations": "all"})], split_activations="all", kv="int8")
+    def prompt(**changes: str) -> Trace:
+        return trace(checkpoint, replace(base, **changes), tokens, "prompt", lengths)
+
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:  # decode takes longer than all the others
+        decode = pool.submit(trace, checkpoint, base, tokens, "decode", lengths)
+        prompts = {split: prompt(split_activations=split) for split in ("off", "routing", "all")}
+        yield from compared({"kv": "int8"}, prompts["all"], prompt(split_activations="all", kv="int8"))
+        for split, other in prompts.items():
+            yield from compared({"split_activations": split}, decode.result(), other)
 
 
 def main() -> None:
@@ -68,7 +72,7 @@ def main() -> None:
     parser.add_argument("--precision", default="auto")
     args = parser.parse_args()
     checkpoint, lengths = open_checkpoint(args.model), sorted(args.lengths)
-    settings = Settings(context=lengths[-1], spec=0, precision=args.precision)
+    settings = Settings(context=lengths[-1], spec=0, cpu_share=0, precision=args.precision)
     for row in rows(checkpoint, settings, tokens_for(checkpoint, lengths[-1], args.text), lengths):
         print(json.dumps(row), flush=True)
 

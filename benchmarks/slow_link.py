@@ -37,6 +37,7 @@ def main(argv=None, launcher=None):
     def report(name, share, figures):
         print(json.dumps({"figure": name, "cpu_share": share and asdict(share), **figures}), flush=True)
 
+    report("the choice at the link's own speed", make_plan(checkpoint, settings).cpu_share, {})
     for share in args.share, 0:
         with patch("headrace.engine.cpu_share.measure_link", lambda device: speed):
             rig = Rig(checkpoint, replace(settings, cpu_share=share), [speed], stores, launcher)
@@ -45,9 +46,6 @@ def main(argv=None, launcher=None):
             hits = round(lane.hits / lane.lookups, 3)
             report("decode", engine.plan.cpu_share, decode | {"hits": hits, "emulated": True})
             report(f"prompt of {short}", engine.plan.cpu_share, rig.prompt(short) | {"emulated": True})
-    if launcher is None:
-        stores.clear()
-        report("the choice at the link's own speed", make_plan(checkpoint, settings).cpu_share, {})
 
 
 if __name__ == "__main__":

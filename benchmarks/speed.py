@@ -33,17 +33,18 @@ class Race:
 RACES = {
     "12GiB": Race("--vram 12GiB", PROMPTS, repeat=3),
     "24GiB": Race("--vram 24GiB", PROMPTS),
-    "resident": Race("", PROMPTS),
+    "resident": Race("", PROMPTS, repeat=3),
     "12GiB-mtp": Race("--vram 12GiB --mtp {folder}/drafts/0.7.gguf", PROMPTS),
     "24GiB-mtp": Race("--vram 24GiB --mtp {folder}/drafts/0.7.gguf"),
     "resident-mtp": Race("--mtp {folder}/drafts/0.7.gguf"),
     "resident-wrong-drafts": Race("--mtp {folder}/drafts/0.gguf"),
     "12GiB-wrong-drafts": Race("--vram 12GiB --mtp {folder}/drafts/0.gguf", "512:1,3400:1,8192:512"),
-    "resident-unsplit": Race("--split-activations off", "8192:1,32768:1"),
-    "resident-four": Race("--parallel 4", "512:1024,8192:1024", clients=4),
-    "12GiB-100K": Race("--vram 12GiB", "100000:512", context=102400),
+    "resident-unsplit": Race("--split-activations off", "8192:1,32768:1", repeat=3),
+    "resident-four": Race("--parallel 4", "512:512,8192:512", clients=4),
+    "12GiB-100K": Race("--vram 12GiB", f"{PROMPTS},100000:512", context=102400),
     "24GiB-262K": Race("--vram 24GiB", "262000:64", context=262144),
     "12GiB-q4_k_xl": Race("--vram 12GiB", PROMPTS, mix="q4_k_xl"),
+    "24GiB-q4_k_xl": Race("--vram 24GiB", PROMPTS, mix="q4_k_xl"),
 }
 # No one setting gives llama.cpp its best on both prompts and decode.
 LLAMA_RACES = {

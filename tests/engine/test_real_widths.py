@@ -17,23 +17,14 @@ pytestmark = [pytest.mark.gpu, pytest.mark.xdist_group("standin")]
 STANDIN = Path(__file__).parents[2] / "benchmarks" / "standin.py"
 TOKENS = list(range(5000, 7400))
 GIB = 1 << 30
-SETTINGS = {"context": 16384, "vram": 6 * GIB, "spec": 0}
+SETTINGS = {"context": 16384, "vram": 6 * GIB, "spec": 0, "cpu_share": 0}
 
 
 @pytest.fixture(scope="module")
 def model():
     folder = Path(tempfile.mkdtemp(dir="/dev/shm"))
-    command = [
-        sys.executable,
-        STANDIN,
-        folder / "flat.gguf",
-        "--flat",
-        "--layers",
-        "4",
-        "--mtp",
-        folder / "mtp-flat.gguf",
-    ]
-    subprocess.run(command, check=True)
+    options = ["--flat", "--layers", "4", "--mtp", folder / "mtp-flat.gguf"]
+    subprocess.run([sys.executable, STANDIN, folder / "flat.gguf", *options], check=True)
     yield folder / "flat.gguf"
     shutil.rmtree(folder)
 
@@ -44,10 +35,14 @@ def exact(model):
         return logits_of(engine, TOKENS, last=128)
 
 
+def median_kl(engine, exact, path):
+    return np.median(divergence(exact, logits_of(engine, TOKENS, path, last=128)))
+
+
 @pytest.mark.parametrize("path", ["prompt", "decode"])
 def test_the_default_path_is_close_to_float32(model, exact, path):
     with engine_for(model, "kernels", **SETTINGS) as engine:
-        kl = np.median(divergence(exact, logits_of(engine, TOKENS, path, last=128)))
+        kl = median_kl(engine, exact, path)
     print(f"median KL, {path} path: {kl:.1e}")
     assert kl < 2e-3
 
@@ -61,7 +56,7 @@ def test_the_limit_catches_one_missing_expert(model, exact, monkeypatch):
 
     monkeypatch.setattr(CardExperts, "route", without_the_last)
     with engine_for(model, "kernels", **SETTINGS) as engine:
-        kl = np.median(divergence(exact, logits_of(engine, TOKENS, last=128)))
+        kl = median_kl(engine, exact, "prompt")
     print(f"median KL without one expert: {kl:.1e}")
     assert kl > 2e-3
 
@@ -96,3 +91,23 @@ def test_four_requests_with_and_without_drafts_get_the_text_they_get_alone(model
             replies = [reply.wait() for reply in [Reply(engine, prompt, 64) for prompt in prompts]]
         assert [reply.tokens for reply in replies] == alone
         assert all((reply.finish.drafted > 0) == (spec > 0) for reply in replies)
+
+
+def test_a_layer_split_gives_the_bits_of_one_card(model):
+    """A short prompt, with which the idle card helps, and a long one that is pipelined."""
+    split, results = {"peer_device": "cuda:0", "peer_vram": 5 * GIB, "layer_split": 2, "spec": 3}, []
+    for settings in ({}, split | {"expert_cache": 300 << 20}):
+        with engine_for(model, "kernels", **SETTINGS | settings) as engine:
+            prompts = TOKENS, list(range(9000, 21000))
+            results.append([generate(engine, prompt, 24, top_logprobs=2).scored for prompt in prompts])
+    assert results[0] == results[1]
+
+
+def test_misses_on_the_cpu_stay_close_to_float32(model, exact):
+    with engine_for(
+        model, "kernels", **SETTINGS | {"cpu_share": 1.0, "expert_cache": 600 << 20, "chunk": 512}
+    ) as engine:
+        for path in ("prompt", "decode"):
+            print(f"median KL with the CPU, {path} path: {(kl := median_kl(engine, exact, path)):.1e}")
+            assert kl < 2e-3
+        assert engine.machine.lane.handed
