@@ -17,9 +17,13 @@ class Efficiency:
     residual_trips: float  # times that a layer moves a token's residual through memory, with all else like it
     decode: float  # share of the memory rate
     layer_s: float  # for a layer's launches in a decode step
+    pass_layer_s: float = 0.0  # the least that the host takes to launch a layer of a prompt
 
 
-ON_CARD = Efficiency(dense=0.7, experts=0.3, attention=0.1, residual_trips=25, decode=0.5, layer_s=40e-6)
+# From the stand-in on an H100.
+ON_CARD = Efficiency(
+    dense=0.7, experts=0.3, attention=0.1, residual_trips=25, decode=0.5, layer_s=40e-6, pass_layer_s=1.7e-3
+)
 # From Granite on one AVX-512 core, where the C kernels outrun the PyTorch product that is measured.
 ON_CPU = Efficiency(dense=1.7, experts=1.7, attention=1.7, residual_trips=0, decode=0.7, layer_s=200e-6)
 OVERLAP = 0.85  # of the shorter of copying and computing, hidden behind the longer
@@ -55,7 +59,8 @@ class Forecast:
             pairs = loan.tokens * self._routed
             routed_bytes = self._expert_bytes * pairs / (pairs + HALF_ROUTED_PAIRS)
             computing = loan.tokens * self._token_seconds(start + loan.tokens / 2)
-            computing = max(computing, (self._dense_bytes + routed_bytes) / self._memory_rate)
+            launching = len(self._plan.network.layers) * self._efficiency.pass_layer_s
+            computing = max(computing, launching, (self._dense_bytes + routed_bytes) / self._memory_rate)
             copying = self._link_seconds(routed_bytes * (1 - self._cached_share(start + loan.tokens, loan.nbytes)))
             seconds += computing + copying - OVERLAP * min(computing, copying)
             start += loan.tokens

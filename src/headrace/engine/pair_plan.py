@@ -6,7 +6,7 @@ from functools import cache
 import torch
 
 from headrace.engine.choices import Choices, device_named
-from headrace.engine.plan import MIB, STEP_RING_BLOBS, Plan, card_budget, overhead_bytes
+from headrace.engine.plan import CPU_CACHE_BYTES, STEP_RING_BLOBS, Plan, card_budget, overhead_bytes
 from headrace.engine.rates import Rates, measure_rates
 from headrace.engine.rehearsal import Rehearsal
 from headrace.engine.resident import make_ops
@@ -26,7 +26,6 @@ from headrace.kernels.operands import MAX_STEP_ROWS, aligned
 from headrace.settings import PeerRoute
 from headrace.sizes import format_size
 
-CPU_CACHE_BYTES = 2048 * MIB  # a CPU peer's cache is a second copy in RAM
 # The peer's ring, in layers of its experts. With a whole layer there, it can finish each piece as it comes.
 LEAN_RING, ONE_PIECE_RING, MANY_PIECES_RING = 0.1, 0.75, 1.5
 

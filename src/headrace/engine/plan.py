@@ -32,6 +32,7 @@ SYSTEM_RESERVE = 2048 * MIB  # of the available RAM, when --ram is not given
 PROCESS_GROWTH = 512 * MIB  # the tokenizer, the driver and the server, which load after the plan
 FLOAT32_TEMPORARIES = 1536 * MIB
 STEP_RING_BLOBS = 6
+CPU_CACHE_BYTES = 2048 * MIB  # a cache on the CPU is a second copy in RAM
 
 
 def overhead_bytes(choices: Choices) -> int:
@@ -90,7 +91,8 @@ class Plan:
         choices, settings = self.choices, self.choices.settings
         fixed = self.resident_bytes + self.step_bytes + self.step_ring_bytes
         owned_bytes = len(self.owned) * sum(layer.layout.nbytes for layer in self.network.experts)
-        wanted_cache = min(owned_bytes, owned_bytes if settings.expert_cache is None else settings.expert_cache)
+        default_cache = CPU_CACHE_BYTES if choices.card is None else owned_bytes
+        wanted_cache = min(owned_bytes, default_cache if settings.expert_cache is None else settings.expert_cache)
         wanted_cache *= choices.caches_experts
         largest_loan = max(lent_bytes, self._loan(choices.longest_pass, self.context).nbytes)
         self.smallest_loan_bytes = self._loan(choices.sub_chunk, self.context, lean=True).nbytes
@@ -153,7 +155,9 @@ class Plan:
         choices = self.choices
         nbytes = choices.settings.parallel * self.pages.host_pages(self.context) * self.pages.far_bytes
         nbytes += 2 * min(STAGING_BYTES, self._largest_layer) * choices.caches_experts
-        return nbytes + choices.longest_pass * self.network.ngram_bytes * (choices.card is not None)
+        if choices.card is None:
+            return nbytes + self.cache_bytes + self._loan(choices.longest_pass, self.context).nbytes
+        return nbytes + choices.longest_pass * self.network.ngram_bytes
 
     @property
     def stages(self) -> list["Plan"]:
