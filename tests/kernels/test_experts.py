@@ -140,3 +140,17 @@ def check_decode(launcher, scratch, layout, slots):
         assert torch.equal(directory.tallies.cpu(), model.directory.tallies)
         assert torch.equal(directory.slots.cpu(), model.directory.slots)
         torch.testing.assert_close(directory.scores.cpu(), model.directory.scores)
+
+
+@pytest.mark.parametrize("case", [(1024, 512, "Q8_0", "Q8_0", "Q8_0"), CASES[3]], ids=str)
+def test_a_step_has_the_same_bits_when_the_host_runs_its_look_ups(launcher, scratch, case):
+    """As with experts left in their file. The rows are long enough for the kernels to differ in the order of sums."""
+    layout, device, experts = layout_of(case), launcher.device, card_ops(launcher, scratch, "decode").experts
+    blobs, directory = blobs_of(layout, 4).to(device), allocate_directory(scratch, 1, 4)
+    x, logits = normal(11, layout.width).to(device), (normal(11, 4) + torch.tensor([0, 9, -99, 0])).to(device)
+    cache = Cache(directory, [layout], range(4), blobs.data_ptr(), blobs.nbytes)
+    with cache.editing():
+        cache.fill()
+    out = torch.full((11, 2, layout.width), torch.nan, dtype=torch.float16, device=device)
+    experts.fetch_and_multiply(x.half(), routing_of(experts, logits, 2), directory, cache.shelves[0], out)
+    assert torch.equal(out, product(experts, x, logits, layout, table_of(blobs, layout), [range(1, 4), range(1)]))

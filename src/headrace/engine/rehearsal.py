@@ -13,7 +13,7 @@ from headrace.experts.dispatch import Mark, new_mixture
 from headrace.experts.sharing import place_desk
 from headrace.formats.checkpoint import StoredTensor
 from headrace.kernels.gpu import launcher, misses
-from headrace.kernels.gpu.experts import CardExperts
+from headrace.kernels.gpu.experts import DecodeExperts
 from headrace.kernels.gpu.handoff import CardHandoff
 from headrace.kernels.memory import Stack
 from headrace.kernels.operands import Mixture, Routing, Shelf, aligned
@@ -93,7 +93,7 @@ class Rehearsal:
 
     def decode(self, ops: Ops, layer: int, x: Tensor, routing: Routing) -> Mixture:
         mixture, stored = new_mixture(ops, x, routing), self.network.experts[layer]
-        assert isinstance(ops.experts, CardExperts)
+        assert isinstance(ops.experts, DecodeExperts)
         shelf = Shelf(layer, stored.count, stored.layout, range(0), range(0))
         ops.experts.fetch_and_multiply(x, routing, self.resident.directory, shelf, mixture.rows)
         if self.choices.may_share_misses:

@@ -18,7 +18,7 @@ from headrace.experts.dispatch import Mark, new_mixture
 from headrace.experts.link import Link
 from headrace.experts.ring import Batch, Ring
 from headrace.experts.store import StoredExperts
-from headrace.kernels.gpu.experts import CardExperts
+from headrace.kernels.gpu.experts import DecodeExperts
 from headrace.kernels.operands import Groups, Mixture, Routing
 from headrace.kernels.ops import Ops
 from headrace.kernels.reference.experts import admit
@@ -216,7 +216,7 @@ class CachingLane(Lane):
     def decode(self, ops: Ops, layer: int, x: Tensor, routing: Routing) -> Mixture:
         cache, shelf, mixture = self.cache, self.cache.shelves[layer], new_mixture(ops, x, routing)
         if self._step_ring is None:
-            assert isinstance(ops.experts, CardExperts)
+            assert isinstance(ops.experts, DecodeExperts)
             ops.experts.fetch_and_multiply(x, routing, cache.directory, shelf, mixture.rows)
             return mixture
         chosen, slots = routing.experts.cpu(), cache.slots[shelf.base : shelf.base + shelf.experts]

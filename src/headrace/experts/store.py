@@ -141,6 +141,3 @@ class HostStore:
             self._read(self.layers[layer], part, self._staging[turn].bytes)
             stream.copy(to + first * size, self._staging[turn].host.data_ptr(), len(part) * size)
             self._staged[turn] = stream.record()
-
-    def close(self) -> None:
-        self._readers.shutdown(cancel_futures=True)

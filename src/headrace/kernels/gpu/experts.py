@@ -16,6 +16,7 @@ from headrace.kernels.reference.experts import Experts
 ROUTE = CudaKernel("routing.cu", "route")
 GROUP = CudaKernel("routing.cu", "group")
 LOOK_UP = CudaKernel("routing.cu", "look_up")
+LIST_TASKS = CudaKernel("routing.cu", "list_tasks")
 GROUPED = CudaKernel("grouped.cu", "grouped")
 ROUTED = CudaKernel("matvec.cu", "routed")
 
@@ -68,9 +69,21 @@ class CardExperts(Experts):
             product(x, (layout.gate, layout.up), hidden)
             product(hidden, (layout.down,), out)
 
+
+class DecodeExperts(CardExperts):
+    """Whoever looks the experts up, the same kernels multiply them, so the bits are the same."""
+
+    def multiply(self, x: Tensor, groups: Groups, layout: BlobLayout, table: Tensor, span: range, out: Tensor) -> None:
+        """The table must point at blobs."""
+        with self.scratch.scope():
+            tasks = self.scratch.empty(len(groups.pairs), TASK_BYTES, dtype=torch.uint8)
+            args = groups.pairs, groups.starts, table, tasks, len(table), span.start, span.stop, out.shape[1]
+            self.launcher.cuda(LIST_TASKS, (triton.cdiv(len(table), 128),), 128, *args)
+            self._run(x, tasks, layout, out)
+
     def fetch_and_multiply(self, x: Tensor, routing: Routing, directory: Directory, shelf: Shelf, out: Tensor) -> None:
         """A decode step's experts without the host: look each up, evict for the misses, fetch them, and multiply."""
-        count, layout = routing.experts.numel(), shelf.layout
+        count = routing.experts.numel()
         tasks = self.scratch.empty(count, TASK_BYTES, dtype=torch.uint8)
         self.launcher.cuda(
             LOOK_UP,
@@ -82,6 +95,10 @@ class CardExperts(Experts):
             EXPERTS=shelf.experts,
             CHOICES=out.shape[1],
         )
+        self._run(x, tasks, shelf.layout, out)
+
+    def _run(self, x: Tensor, tasks: Tensor, layout: BlobLayout, out: Tensor) -> None:
+        count = len(tasks)
 
         def product(inputs: Tensor, blocks: tuple[BlockType, ...], offsets: tuple[int, ...], result: Tensor) -> None:
             tiles = result.shape[-1] // 16

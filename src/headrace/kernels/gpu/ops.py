@@ -8,7 +8,7 @@ from torch import Tensor
 from headrace.kernels.gpu.attention import DecodeAttention, PromptAttention
 from headrace.kernels.gpu.delta import DecodeDelta, PromptDelta
 from headrace.kernels.gpu.dense import DecodeDense, PromptDense
-from headrace.kernels.gpu.experts import CardExperts
+from headrace.kernels.gpu.experts import CardExperts, DecodeExperts
 from headrace.kernels.gpu.float32 import Codebooks, Float32Dense, Float32Experts, place_codebooks
 from headrace.kernels.gpu.launcher import Launcher
 from headrace.kernels.gpu.ngram import GpuNgram
@@ -53,7 +53,7 @@ class CardKernels:
             scratch=scratch,
             dense=dense,
             streams=DecodeStreams(dense, Rounding.NONE),
-            experts=CardExperts(dense, self.tickets),
+            experts=DecodeExperts(dense, self.tickets),
             attention=DecodeAttention(self.launcher, scratch),
             delta=DecodeDelta(self.launcher, scratch),
             ngram=GpuNgram(self.launcher, scratch),

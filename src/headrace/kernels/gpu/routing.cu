@@ -63,6 +63,19 @@ __global__ void group(const int* experts, int* pairs, int* starts, int count, in
   for_each_pair([&](int pair, int own) { pairs[atomicAdd(&next[own], 1)] = pair; });
 }
 
+// A thread an expert. It writes the tasks that `look_up` would, for the experts [begin, end) that the host has placed.
+__global__ void list_tasks(const int* pairs, const int* starts, const i64* table, Task* tasks, int experts, int begin,
+                           int end, int choices) {
+  wait_for_inputs();
+  int expert = blockIdx.x * blockDim.x + threadIdx.x;
+  if (expert >= experts) return;
+  for (int first = starts[expert], last = starts[expert + 1], at = first; at < last; at++) {
+    int count = expert < begin || expert >= end || (at - first) % 8 ? 0 : min(last - at, 8);
+    tasks[at].address = count ? table[3 * expert] : 0, tasks[at].source = 0, tasks[at].count = count;
+    for (int i = 0; i < count; i++) tasks[at].pairs[i] = pairs[at + i], tasks[at].tokens[i] = pairs[at + i] / choices;
+  }
+}
+
 // One block, with a thread for each pair at least. It does what `admit` in the reference does, for the experts
 // [begin, end) of the layer whose first expert is number `base`, and writes a task for each run of up to 8 pairs.
 template <int EXPERTS, int CHOICES>
