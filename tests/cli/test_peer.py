@@ -25,3 +25,16 @@ def test_plan_covers_the_peer(headrace, model):
 
 def test_a_share_must_be_a_number_or_auto(headrace, model):
     assert "neither auto nor a number" in headrace("plan", model, *PEER, "--peer-share", "half", status=2).stderr
+
+
+def test_a_layer_split_on_every_path(headrace, model, tokens, tmp_path):
+    command = ("run", model, "-p", "hi", "--temperature", 0, "--max-tokens", 6)
+    result = headrace(*command, "--layer-split", "auto", "--timing")
+    assert result.stdout == headrace(*command).stdout
+    assert all(
+        part in result.stderr for part in ("layers 0 to 0:", "front compute: experts", "wait for the other card")
+    )
+    assert json.loads(headrace("plan", model, "--layer-split", 1, "--json").stdout)["peer"]["layers"] == 1
+    assert "neither auto nor a number" in headrace("plan", model, "--layer-split", "half", status=2).stderr
+    command = ("compare", model, "--tokens", tokens, "--scratch", tmp_path, "--json", "--reference", "--path prompt")
+    assert json.loads(headrace(*command, "--candidate", "--layer-split 1").stdout)["kl_max"] == 0

@@ -84,7 +84,7 @@ def test_a_prompts_share_is_the_experts_with_fewest_pairs_that_the_cpu_keeps_up_
 def test_auto_takes_only_a_clear_gain(link, expert_s, part, monkeypatch):
     monkeypatch.setattr(cpu_share, "measure_link", lambda device: link)
     monkeypatch.setattr(cpu_share, "measure_clerk", lambda library, layout: (expert_s, 2e-6))
-    share = cpu_share.choose_cpu_share(best_library(), torch.device("cpu"), BlobLayout(512, 240, F32, F32, F32))
+    share = cpu_share.choose_cpu_share(torch.device("cpu"), BlobLayout(512, 240, F32, F32, F32))
     assert (share and share.part) == part
 
 

@@ -1,5 +1,6 @@
 """Loading a model for a command, with its progress and its plan on stderr."""
 
+import gc
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -30,7 +31,11 @@ def loaded(checkpoint: Checkpoint, settings: Settings, timing: Timing | None = N
         engine = Engine(checkpoint, settings, progress)
     if timing.timing or timing.trace:
         engine.record_timeline()
-    yield engine
+    gc.freeze()  # a full collection over PyTorch's objects would stop a request for 0.2 s
+    try:
+        yield engine
+    finally:
+        gc.unfreeze()
     if timing.timing:
         print(engine.timeline.report(), file=sys.stderr)
     if timing.trace:

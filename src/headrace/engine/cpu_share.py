@@ -7,7 +7,7 @@ import torch
 
 from headrace.engine.rates import measure_link
 from headrace.experts.sharing import CpuShare, clerk_threads, place_desk
-from headrace.kernels.cpu.library import Library
+from headrace.kernels.cpu.library import Library, best_library
 from headrace.kernels.cpu.misses import Clerk
 from headrace.kernels.memory import Heap
 from headrace.kernels.operands import BlobLayout
@@ -19,10 +19,10 @@ TRIAL_BYTES = 256 << 20  # more than a processor's caches hold
 TRIAL_TOKENS, TRIALS = 16, 64
 
 
-def choose_cpu_share(library: Library, device: torch.device, layout: BlobLayout) -> CpuShare | None:
+def choose_cpu_share(device: torch.device, layout: BlobLayout) -> CpuShare | None:
     """All misses or none: where the CPU is the faster, the link is better used to keep the cache fresh."""
     fetch_s = layout.nbytes / (link_bytes_s := measure_link(device))
-    if fetch_s < CLEAR_GAIN * ROUND_S:
+    if fetch_s < CLEAR_GAIN * ROUND_S or (library := best_library()) is None:
         return None
     expert_s, pair_s = measure_clerk(library, layout)
     if fetch_s < CLEAR_GAIN * (ROUND_S + expert_s):
@@ -35,7 +35,7 @@ def measure_clerk(library: Library, layout: BlobLayout) -> tuple[float, float]:
 
     The kernels are timed, and not the RAM alone, because some block types are far slower to decode than to read.
     """
-    count = max(2, min(TRIAL_BYTES // layout.nbytes, 2 * TRIALS * 2))
+    count = max(2, min(TRIAL_BYTES // layout.nbytes, 4 * TRIALS))
     blobs, desk = np.full(count * layout.nbytes, 0x21, np.uint8), place_desk(Heap(CPU), 1, 2, layout.width)
     desk.x[:TRIAL_TOKENS] = 1
     clerk, seconds = Clerk(library, clerk_threads(), desk, [(layout, blobs.ctypes.data)], count), np.empty(2 * TRIALS)

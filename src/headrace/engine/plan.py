@@ -74,16 +74,14 @@ class Plan:
         choices, network, asked = self.choices, self.network, self.choices.settings.cpu_share
         if not choices.may_share_misses or self.pinned_bytes < self.expert_bytes:
             return None
-        if asked is None and (choices.device.type != "cuda" or self.cached_share == 1):
-            return None
-        if (library := best_library()) is None:
-            return None
-        share = CpuShare(asked) if asked else choose_cpu_share(library, choices.device, network.experts[0].layout)
+        share = CpuShare(asked) if asked and best_library() else None
+        if asked is None and choices.device.type == "cuda" and self.cached_share < 1:
+            share = choose_cpu_share(choices.device, network.experts[0].layout)
         if share is not None:
             self._plan_ram(desk_bytes(len(network.experts), network.choices, network.width))
-        if self.pinned_bytes == self.expert_bytes:
-            return share
-        self._plan_ram()
+            if self.pinned_bytes == self.expert_bytes:
+                return share
+            self._plan_ram()  # the desk would push experts out of RAM
         return None
 
     def _plan_arena(self, lent_bytes: int = 0) -> None:
