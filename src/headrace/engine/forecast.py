@@ -5,6 +5,7 @@ from math import prod
 
 from headrace.engine.plan import Plan
 from headrace.engine.rates import Rates
+from headrace.models.network import output_tensor
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,8 @@ class Forecast:
         tensors = [tensor for name, tensor in checkpoint.tensors.items() if name.startswith(layers)]
         dense = [tensor for tensor in tensors if "_exps." not in tensor.name]
         experts = [tensor for tensor in tensors if "_exps." in tensor.name]
-        head = checkpoint.tensors.get("output.weight") or checkpoint.tensor("token_embd.weight")
         self._routed = network.choices / network.experts[0].count
-        self._dense_bytes = head.nbytes + sum(tensor.nbytes for tensor in dense)
+        self._dense_bytes = output_tensor(checkpoint).nbytes + sum(tensor.nbytes for tensor in dense)
         self._expert_bytes = sum(tensor.nbytes for tensor in experts)
         self._dense_flop = 2 * sum(prod(tensor.shape) for tensor in dense)
         self._expert_flop = 2 * self._routed * sum(prod(tensor.shape) for tensor in experts)

@@ -4,17 +4,15 @@ from functools import partial
 
 from headrace.engine.machine import Machine, Progress, take_arena
 from headrace.engine.pair_plan import PairPlan, PeerPlan
-from headrace.engine.resident import make_ops
+from headrace.engine.resident import make_handoff, make_ops
 from headrace.experts.cache import allocate_directory
 from headrace.experts.lane import CachingLane, LaneParts
 from headrace.experts.mail import Post
 from headrace.experts.peer import PeerLane, PrimaryLane
 from headrace.experts.route import End, open_route
-from headrace.kernels.gpu.handoff import CardHandoff
 from headrace.kernels.gpu.launcher import CardLauncher, Launcher
 from headrace.kernels.gpu.ops import CardKernels
 from headrace.kernels.memory import Stack
-from headrace.kernels.reference.handoff import Handoff
 from headrace.kernels.streams import Stream
 from headrace.request import LaneStatus
 
@@ -62,9 +60,8 @@ class PairMachine(Machine):
         return CardKernels.place(launcher, memory)
 
     def _post(self, end: End, kernels: CardKernels | None) -> Post:
-        handoff = Handoff() if kernels is None else CardHandoff(kernels.launcher)
         boxes = Stack(end.view(self.route.outward)), Stack(end.view(self.route.back))
-        return Post(self.peer_plan.terms, handoff, *boxes, self.plan.tokens)
+        return Post(self.peer_plan.terms, make_handoff(kernels), *boxes, self.plan.tokens)
 
     @property
     def caching_lanes(self) -> list[CachingLane]:

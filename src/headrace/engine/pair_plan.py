@@ -35,6 +35,18 @@ def measure_pair(primary: torch.device, peer: torch.device) -> tuple[Rates, Rate
     return None if primary == peer else (measure_rates(primary), measure_rates(peer))
 
 
+def second_budget(choices: Choices, device: torch.device, parts: int) -> tuple[int | None, int]:
+    """The second lane's budget, and what it takes from the primary's. On the same card it gets one of `parts`."""
+    settings = choices.settings
+    if device.type != "cuda":
+        return settings.peer_vram, 0
+    budget = card_budget(device, settings.peer_vram, "--peer-vram")
+    if device != choices.device:
+        return budget, 0
+    budget //= 1 if settings.peer_vram else parts
+    return budget, 0 if settings.vram else budget
+
+
 def _measuring_post(terms: Terms, rehearsal: launcher.Rehearsal, tokens: int) -> Post:
     return Post(terms, CardHandoff(rehearsal), Stack.measuring(), Stack.measuring(), tokens)
 
@@ -132,13 +144,7 @@ class PairPlan(Plan):
     def __init__(self, choices: Choices) -> None:
         self._peer_choices, settings = _peer_choices(choices), choices.settings
         self.peer_device = device = self._peer_choices.device
-        self._peer_budget = settings.peer_vram
-        self._beside_bytes = 0  # of the primary's budget, what lies outside its arena because of the peer
-        if device.type == "cuda":
-            self._peer_budget = card_budget(device, settings.peer_vram, "--peer-vram")
-            if device == choices.device:
-                self._peer_budget //= 1 if settings.peer_vram else 3
-                self._beside_bytes = 0 if settings.vram else self._peer_budget
+        self._peer_budget, self._beside_bytes = second_budget(choices, device, parts=3)
         super().__init__(choices)
         if choices.card is not None and self.network.width % 4:
             raise HeadraceError(f"--peer-device needs a width that is a multiple of 4, not {self.network.width}")
@@ -216,9 +222,6 @@ class PairPlan(Plan):
         post.send(x, routing, slice(None))
         ops.streams.add(residual, None, 1.0, post.merge(merged, new_mixture(ops, x, routing), routing, post.replies))
         return merged.peak
-
-    def _budget(self) -> int:
-        return super()._budget() - self._beside_bytes
 
     def _loan(self, tokens: int, end: int, lean: bool = False) -> Loan:
         loan = super()._loan(tokens, end, lean)

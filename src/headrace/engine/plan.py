@@ -47,6 +47,7 @@ class Plan:
 
     vram_flag = "--vram"
     pinned_bytes: int
+    _beside_bytes = 0  # of the budget, what lies outside the arena because of a second lane
 
     def __init__(self, choices: Choices) -> None:
         self.choices, self.context, settings = choices, choices.context, choices.settings
@@ -110,7 +111,7 @@ class Plan:
         self.cached_experts = len(lay_slots(layouts, count, self.owned, self.cache_bytes)[1])
 
     def _budget(self) -> int:
-        return card_budget(self.choices.device, self.choices.settings.vram, self.vram_flag)
+        return card_budget(self.choices.device, self.choices.settings.vram, self.vram_flag) - self._beside_bytes
 
     def _too_small(self, budget: int, needed: int) -> str:
         given = f"{self.vram_flag} is" if self.choices.settings.vram else f"{self.choices.device} has room for"

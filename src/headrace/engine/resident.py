@@ -12,6 +12,7 @@ from headrace.experts.cache import allocate_directory
 from headrace.formats.checkpoint import StoredTensor
 from headrace.kernels.cpu.ops import native_ops
 from headrace.kernels.cpu.tape import Tape
+from headrace.kernels.gpu.handoff import CardHandoff
 from headrace.kernels.gpu.launcher import Launcher
 from headrace.kernels.gpu.ops import CardKernels
 from headrace.kernels.memory import Stack
@@ -19,6 +20,7 @@ from headrace.kernels.operands import MAX_STEP_ROWS, Directory, aligned
 from headrace.kernels.ops import Ops, Roundings, reference_ops
 from headrace.kernels.reference.dense import Dense
 from headrace.kernels.reference.experts import Experts
+from headrace.kernels.reference.handoff import Handoff
 from headrace.kernels.reference.sampling import SamplerState
 from headrace.layers.loader import Loader
 from headrace.models import build_network
@@ -82,6 +84,10 @@ def _check_widths(choices: Choices, network: Network, matrices: list[tuple[Store
                 f"{choices.checkpoint.path}: the card's kernels take rows of a multiple of 32 values, in a model up to "
                 f"8192 wide, and {tensor.name} has {tensor.shape[-1]}: use --precision float32 or --device cpu"
             )
+
+
+def make_handoff(kernels: CardKernels | None) -> Handoff:
+    return Handoff() if kernels is None else CardHandoff(kernels.launcher)
 
 
 def make_ops(choices: Choices, kernels: CardKernels | None, prompt: Stack, decode: Stack) -> tuple[Ops, Ops]:

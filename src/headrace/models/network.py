@@ -6,7 +6,7 @@ from functools import cached_property
 from torch import Tensor
 
 from headrace.experts.store import StoredExperts
-from headrace.formats.checkpoint import Checkpoint
+from headrace.formats.checkpoint import Checkpoint, StoredTensor
 from headrace.kernels.operands import Pages, Residual
 from headrace.kernels.ops import Ops
 from headrace.layers.layer import Layer
@@ -67,6 +67,10 @@ class Network:
 
 def vocab_size(checkpoint: Checkpoint) -> int:
     return checkpoint.tensor("token_embd.weight").shape[0]
+
+
+def output_tensor(checkpoint: Checkpoint) -> StoredTensor:
+    return checkpoint.tensors.get("output.weight") or checkpoint.tensor("token_embd.weight")
 
 
 def layer_count(file: Checkpoint) -> int:

@@ -4,7 +4,7 @@ from functools import partial
 
 from headrace.engine.machine import Machine, Progress, host_directory
 from headrace.engine.pair_plan import PeerPlan
-from headrace.engine.resident import make_ops
+from headrace.engine.resident import make_handoff, make_ops
 from headrace.engine.split.plan import SplitPlan
 from headrace.experts.cache import Cache
 from headrace.experts.helped import HelpedLane
@@ -12,12 +12,10 @@ from headrace.experts.lane import LaneParts
 from headrace.experts.link import Link
 from headrace.experts.mail import Post
 from headrace.experts.peer import PeerLane
-from headrace.kernels.gpu.handoff import CardHandoff
 from headrace.kernels.gpu.launcher import CardLauncher, Launcher
 from headrace.kernels.memory import Stack
 from headrace.kernels.operands import MAX_STEP_ROWS, Residual
 from headrace.kernels.ops import Ops
-from headrace.kernels.reference.handoff import Handoff
 from headrace.kernels.streams import HostBuffer, Stream
 from headrace.request import LaneStatus
 
@@ -45,9 +43,8 @@ class Stage(Machine):
         self.lane.accept_help(helper.lane, peer, self._post(plan, boxes, tokens))
 
     def _post(self, plan: PeerPlan, boxes: list[HostBuffer], tokens: int) -> Post:
-        handoff = Handoff() if self.resident.kernels is None else CardHandoff(self.resident.kernels.launcher)
         outward, back = (Stack(box.mapped) for box in boxes)
-        return Post(plan.terms, handoff, outward, back, tokens)
+        return Post(plan.terms, make_handoff(self.resident.kernels), outward, back, tokens)
 
     def compile_help(self, plan: PeerPlan, progress: Progress) -> None:
         """Rows cross in the type that they have, so the helper's hand-off kernels also serve it when it is helped."""

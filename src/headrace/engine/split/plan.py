@@ -7,7 +7,7 @@ import torch
 
 from headrace.engine.choices import Choices, device_named
 from headrace.engine.forecast import ON_CARD
-from headrace.engine.pair_plan import PeerPlan, measure_pair
+from headrace.engine.pair_plan import PeerPlan, measure_pair, second_budget
 from headrace.engine.plan import MIB, Plan, card_budget, overhead_bytes
 from headrace.engine.rates import Rates
 from headrace.engine.share import STEPS, TOKENS
@@ -16,7 +16,7 @@ from headrace.experts.mail import Terms
 from headrace.formats.checkpoint import Checkpoint
 from headrace.kernels.gpu.launcher import Card
 from headrace.kernels.operands import MAX_STEP_ROWS, aligned
-from headrace.models.network import layer_count
+from headrace.models.network import layer_count, output_tensor
 
 WORKING_BYTES = 1536 * MIB  # a guess at a card's scratch, ring and context, made before there is a plan
 SHORT_CHUNKS = 2  # a prompt of so many sub-chunks is not pipelined
@@ -69,17 +69,12 @@ class SplitPlan(Plan):
             raise HeadraceError(
                 f"--layer-split is {settings.layer_split}, but the model has {count} layers and each card needs one"
             )
-        self._beside_bytes, budget, self._rates = 0, settings.peer_vram, None
-        self._layer, self._rooms = MeanLayer.of(choices.checkpoint), (0.0, 0.0)
+        budget, self._beside_bytes = second_budget(choices, second.device, parts=2)
+        self._layer, self._rooms, self._rates = MeanLayer.of(choices.checkpoint), (0.0, 0.0), None
         if second.device.type == "cuda":
-            budget = card_budget(second.device, settings.peer_vram, "--peer-vram")
-            if second.device == choices.device:
-                budget //= 1 if settings.peer_vram else 2
-                self._beside_bytes = 0 if settings.vram else budget
+            assert budget is not None
             self._rates = measure_pair(second.device, choices.device)
-            tensors = choices.checkpoint.tensors
-            head = (tensors.get("output.weight") or choices.checkpoint.tensor("token_embd.weight")).nbytes
-            own = card_budget(choices.device, settings.vram, "--vram") - head
+            own = card_budget(choices.device, settings.vram, "--vram") - output_tensor(choices.checkpoint).nbytes
             self._rooms = budget - overhead_bytes(second) - WORKING_BYTES, own - overhead_bytes(choices) - WORKING_BYTES
         if isinstance(at := settings.layer_split, str) or at is None:
             at = count // 2 if self._rates is None else choose_split(self._layer, count, self._rooms, self._rates)
@@ -96,9 +91,6 @@ class SplitPlan(Plan):
     @property
     def stages(self) -> list[Plan]:
         return [self.front, self]
-
-    def _budget(self) -> int:
-        return super()._budget() - self._beside_bytes
 
     @property
     def residual_bytes(self) -> int:
