@@ -7,11 +7,17 @@ from dataclasses import fields
 from pathlib import Path
 
 import pytest
+import torch
 
+from headrace.formats.blocks import BLOCK_TYPES
 from headrace.kernels.cpu import build
+from headrace.kernels.cpu.dense import NativeDense
 from headrace.kernels.cpu.library import Library, best_library
 from headrace.kernels.cpu.ops import kernel_name, native_ops
 from headrace.kernels.ops import Ops
+from headrace.kernels.reference.dense import Dense
+from headrace.system import processor_flags
+from tests.cpu.operands import packed
 
 ROOT = Path(__file__).parents[2]
 
@@ -75,6 +81,14 @@ def test_without_a_compiler_the_references_stay_and_one_warning_says_why(
 
 def test_the_best_instruction_set_is_used():
     assert kernel_name() == build.instruction_sets()[0]
+
+
+@pytest.mark.skipif("avx512" not in build.instruction_sets(), reason="needs AVX-512")
+def test_the_table_look_up_that_this_processor_does_not_use(scratch):
+    library = Library.load("avx512", ["-UFAST_GATHER" if "avx512_fp16" in processor_flags() else "-DFAST_GATHER"])
+    for name in "IQ1_M", "IQ2_XS", "IQ2_S", "IQ3_S":
+        weights = packed(BLOCK_TYPES[name], 200, 768)
+        assert torch.equal(NativeDense(library, 1, scratch).expand(weights), Dense().expand(weights))
 
 
 def test_a_misspelt_field_is_an_error():

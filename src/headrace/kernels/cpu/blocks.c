@@ -7,7 +7,6 @@
 INLINE words byte_at(const uint8_t *sixteen, words index) { return field(repeat_piece(sixteen), index, 1); }
 INLINE uint16_t short_at(const uint8_t *p) { return p[0] | p[1] << 8; }
 INLINE float half_at(const uint8_t *p) { return half_to_float(short_at(p)); }
-INLINE words spread(words bits) { return (bits & 15) * 0x00204081 & 0x01010101; }  // four bits to four bytes
 
 INLINE Unit centred(Unit u, floats scale, float zero) {
     u.scale = scale, u.offset = scale * -zero;
@@ -21,8 +20,8 @@ INLINE Unit widened(Unit u, floats scale) {
 }
 
 INLINE Unit with_levels(Unit u, const int8_t *levels, floats scale) {
-    EACH(k, 4) u.codes[k] = shuffle(repeat_piece(levels), u.codes[k]);
-    return widened(u, scale);
+    EACH(k, 4) u.codes[k] = shuffle(repeat_piece(levels) ^ WIDE_BIAS * 0x01010101u, u.codes[k]);
+    return centred(u, scale, WIDE_BIAS);
 }
 
 // Types with several blocks to a unit. Where a row ends inside one, block `last` stands in for those after it: they
@@ -49,7 +48,7 @@ INLINE Unit nibble_blocks(const uint8_t *p, int last, int size) {
 INLINE Unit five_bit_blocks(const uint8_t *p, int last, int size) {
     Unit u = nibble_blocks(p, last, size);
     words high = header(p, last, size, size - 20 + lane_numbers() % 2 * 2, 2);
-    EACH(k, 4) u.codes[k] |= spread(high >> 4 * k) << 4;
+    EACH(k, 4) u.codes[k] |= bits_to_bytes(high, 4 * k, 4);
     return u;
 }
 
@@ -148,10 +147,10 @@ INLINE Unit decode_IQ4_XS(const uint8_t *p, int first) {
 // Types with a codebook. An entry holds the number of each of its values' levels, and a sign adds 8 to that number.
 // build.py packs an entry into 16 bits, from which one shift moves value i to byte i % 4.
 
-#define LOOK_UP(name, index) look_up(name##_GRID, sizeof name##_GRID / 2, index)
+#define LOOK_UP(name, index) look_up(name##_GRID, sizeof name##_GRID / 2 - 1, index)
 
 INLINE Unit with_signs(Unit u, words signs, const int8_t *levels, floats scale) {
-    EACH(k, 4) u.codes[k] |= spread(signs >> 4 * k) << 3;
+    EACH(k, 4) u.codes[k] |= bits_to_bytes(signs, 4 * k, 3);
     return with_levels(u, levels, scale);
 }
 
@@ -225,7 +224,8 @@ INLINE Unit decode_IQ3_XXS(const uint8_t *p, int first) {
 
 INLINE Unit decode_IQ3_S(const uint8_t *p, int first) {
     words g = lane_numbers() + first, low = load_words(p + 2 + 4 * first), signs = load_shorts(p + 74 + 2 * first);
-    words high = spread(byte_at(p + 66, g / 2) >> g % 2 * 4), scale = byte_at(p + 94, 12 + g / 4) >> g / 2 % 2 * 4 & 15;
+    words high = bits_to_bytes(byte_at(p + 66, g / 2) >> g % 2 * 4, 0, 0);
+    words scale = byte_at(p + 94, 12 + g / 4) >> g / 2 % 2 * 4 & 15;
     words even = (low & 0x00FF00FF) | (high << 8 & 0x01000100), odd = (low >> 8 & 0x00FF00FF) | (high & 0x01000100);
     return with_signs(fours(LOOK_UP(IQ3_S, even), LOOK_UP(IQ3_S, odd)), signs, IQ3_S_LEVELS,
                       odd_scale(half_at(p), scale));

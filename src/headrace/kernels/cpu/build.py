@@ -50,6 +50,8 @@ def instruction_sets() -> list[InstructionSet]:
 def built(instructions: InstructionSet, extra_flags: Sequence[str] = ()) -> Iterator[Path]:
     """The shared library, to be loaded inside the block: if the cache cannot be written, it lasts no longer."""
     flags = [*FLAGS, f"-D{instructions.upper()}", *(f"-m{f.replace('_', '')}" for f in FEATURES[instructions])]
+    if "avx512_fp16" in processor_flags():  # Sapphire Rapids and later
+        flags.append("-DFAST_GATHER")
     flags += extra_flags
     header = types_header()
     sources = [path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))]
@@ -87,7 +89,7 @@ def _tables(block: BlockType) -> Iterator[str]:
     else:
         sizes = np.unique(book)
         shifts = np.array([0, 8, 2, 10, 4, 12, 6, 14] if book.shape[1] == 8 else [0, 8, 4, 12])
-        entries = (np.searchsorted(sizes, book) << shifts).sum(1)
+        entries = np.append((np.searchsorted(sizes, book) << shifts).sum(1), 0)  # see look_up
         yield f"_Alignas(64) static const uint16_t {block.name}_GRID[] = {{{', '.join(map(str, entries.tolist()))}}};"
         sizes = np.resize(sizes, 8)
         # IQ1_M's sign is that of a shift by an eighth.

@@ -69,14 +69,11 @@ static void wake(pthread_cond_t *signal, atomic_int *sleepers) {
     pthread_cond_broadcast(signal);
 }
 
-// The job is read only after a claim: it cannot be replaced while one of its tasks is unfinished.
+// The job is read only after a claim: it cannot be replaced until this thread has reported its tasks.
 static void run_tasks(void) {
-    for (long long left = pool.unclaimed; left > 0;) {
-        if (!atomic_compare_exchange_weak(&pool.unclaimed, &left, left - 1)) continue;
-        pool.task(pool.job, pool.count - left);
-        if (--pool.unfinished == 0) wake(&pool.finished, &pool.caller_sleeps);
-        left = pool.unclaimed;
-    }
+    long long done = 0;
+    for (long long left; (left = pool.unclaimed--) > 0; done++) pool.task(pool.job, pool.count - left);
+    if (done && (pool.unfinished -= done) == 0) wake(&pool.finished, &pool.caller_sleeps);
 }
 
 static void *work(void *number) {

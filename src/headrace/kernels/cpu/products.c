@@ -3,7 +3,7 @@
 
 #define PANEL_BYTES (16 << 10)
 #define TASK_INPUTS 128        // their units stay in the second-level cache while the panels pass
-#define TASK_BYTES (64 << 10)  // of weights: at least this much, so that prefetching gets going
+#define TASK_BYTES (32 << 10)  // of weights: at least this much, so that prefetching gets going
 #define TASKS_PER_THREAD 16
 #define UNIT_INPUTS 2  // to a tile of four rows, as the registers allow
 #define FLOAT_INPUTS (LANES == 16 ? 4 : 2)

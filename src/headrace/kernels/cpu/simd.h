@@ -155,10 +155,31 @@ INLINE words field(words pieces, words index, int size) {
 #endif
 }
 
-// Replaces both halves of each lane by their entries in a table. Gather instructions are slower, on some processors
-// many times so.
+// In each lane, bit `first` + i to bit `to` of byte i. `first` is a multiple of 4.
+INLINE words bits_to_bytes(words bits, int first, int to) {
+#ifdef X86
+    words spread = shuffle(bits, (lane_numbers() % 4 * 4 + first / 8) * 0x01010101);
+    words wanted = (words){0} + (0x08040201u << first % 8), bit = (words){0} + (0x01010101u << to);
+#if defined(AVX512)
+    return (words)_mm512_maskz_mov_epi8(_mm512_test_epi8_mask((native)spread, (native)wanted), (native)bit);
+#else
+    return (words)_mm256_cmpeq_epi8((native)(spread & wanted), (native)wanted) & bit;
+#endif
+#else
+    return ((bits >> first & 15) * 0x00204081 & 0x01010101) << to;
+#endif
+}
+
+// Replaces both halves of each lane by their entries in a table, which has a spare one at its end. On most processors
+// gather instructions are slower, on some many times so.
 INLINE words look_up(const uint16_t *table, int size, words index) {
 #if defined(AVX512)
+#ifdef FAST_GATHER
+    if (size > 256) {
+        words front = (words)_mm512_i32gather_epi32((native)(index & 0xFFFF), table, 2);
+        return (front & 0xFFFF) | (words)_mm512_i32gather_epi32((native)(index >> 16), table, 2) << 16;
+    }
+#endif
     native found[32];
     int count = size / 64;
     EACH(i, count)
