@@ -16,6 +16,12 @@ def pytest_collection_modifyitems(items):
                 item.add_marker(pytest.mark.skip(reason="needs an NVIDIA card"))
 
 
+@pytest.fixture(autouse=True)
+def steps_between_all_layers(monkeypatch):
+    """A tiny model's whole prompt would otherwise be read between two steps of the other requests."""
+    monkeypatch.setattr("headrace.engine.scheduler.READING_S", 0)
+
+
 @pytest.fixture(scope="session")
 def launcher():
     """The card if there is one, else the emulator. Put tensors on `launcher.device`."""

@@ -20,7 +20,7 @@ from headrace.formats.checkpoint import Checkpoint
 from headrace.formats.open import open_checkpoint
 from headrace.formats.tokenizer import Tokenizer, default_sampling, load_tokenizer
 from headrace.models import check_architecture
-from headrace.request import Event, Finish, Generator, Request, Sampling, Token
+from headrace.request import Event, Finish, Generator, Request, Sampling, Token, check_tokens
 from headrace.settings import DEFAULT_MODEL, Settings
 
 
@@ -183,14 +183,6 @@ def encode_raw(tokenizer: Tokenizer, text: str) -> list[int]:
     ids = tokenizer.encode(text, special=True)
     bos = [tokenizer.bos_id] if tokenizer.add_bos and tokenizer.bos_id is not None else []
     return ids if ids[:1] == bos else bos + ids
-
-
-def check_tokens(tokens: Sequence[int], vocabulary: int) -> None:
-    if not tokens:
-        raise HeadraceError("the prompt is empty")
-    for place, token in enumerate(tokens, 1):
-        if not 0 <= token < vocabulary:
-            raise HeadraceError(f"token {place} is {token}, but this model's ids run from 0 to {vocabulary - 1}")
 
 
 def _check_count(name: str, value: int | None) -> None:

@@ -12,6 +12,14 @@ MAX_TOP_LOGPROBS = 20
 Reason = Literal["stop", "length", "cancelled", "error"]
 
 
+def check_tokens(tokens: Sequence[int], vocabulary: int, name: str = "token") -> None:
+    if not len(tokens):
+        raise HeadraceError("the prompt is empty")
+    if min(tokens) < 0 or max(tokens) >= vocabulary:
+        place, token = next(pair for pair in enumerate(tokens, 1) if not 0 <= pair[1] < vocabulary)
+        raise HeadraceError(f"{name} {place} is {token}, but this model's ids run from 0 to {vocabulary - 1}")
+
+
 @dataclass(frozen=True, kw_only=True)
 class Sampling:
     """How the next token is drawn. The defaults change nothing about the model's distribution.

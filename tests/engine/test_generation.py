@@ -88,7 +88,9 @@ def test_requests_in_a_batch_get_what_they_get_alone(model, backend, spec):
 
 
 @BACKENDS
-def test_a_long_prompt_yields_to_a_request_that_is_decoding(model, backend):
+@pytest.mark.parametrize("reading_s", [0, float("inf")])
+def test_a_long_prompt_yields_to_a_request_that_is_decoding(model, backend, reading_s, monkeypatch):
+    monkeypatch.setattr("headrace.engine.scheduler.READING_S", reading_s)
     with engine_for(model, backend, spec=0, parallel=2, chunk=512, expert_cache=300_000) as engine:
         events, ended = [], threading.Event()
 
@@ -106,7 +108,7 @@ def test_a_long_prompt_yields_to_a_request_that_is_decoding(model, backend):
         assert ended.wait(300)
         short.cancel()
         began, read = (i for i, (who, event) in enumerate(events) if who == "long" and isinstance(event, Progress))
-        assert read - began > 3  # a token after each of the four layers
+        assert (read - began > 3) == (reading_s == 0)  # a token after each of the four layers
         tokens = [event.id for who, event in events[:read] if who == "short" and isinstance(event, Token)]
         assert tokens == generate(engine, PROMPT, len(tokens)).tokens
 
@@ -160,7 +162,7 @@ def test_a_request_ends_at_a_stop_token_and_at_the_end_of_the_context(model, bac
         assert (stopped.tokens, stopped.finish.reason) == (full.tokens[: full.tokens.index(full.tokens[3])], "stop")
         with pytest.raises(ContextOverflowError):
             Reply(engine, random_tokens(50))
-        with pytest.raises(HeadraceError, match="token 320"):
+        with pytest.raises(HeadraceError, match="token 2 is 320"):
             Reply(engine, [1, 320])
 
 

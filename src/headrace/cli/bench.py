@@ -51,11 +51,12 @@ def bench(
     lengths = [int(length) for length in prompts.replace(",", " ").split()]
     ids = read_tokens(tokens) if tokens else None
 
-    from headrace.api import check_tokens, open_model
+    from headrace.api import open_model
     from headrace.cli.loading import loaded
     from headrace.engine.plan import context_of
     from headrace.formats.tokenizer import default_sampling, load_tokenizer
     from headrace.models import vocab_size
+    from headrace.request import check_tokens
 
     checkpoint = open_model(model)
     tokenizer, context = load_tokenizer(checkpoint), context_of(checkpoint, settings)

@@ -10,7 +10,6 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import Progress
 
-from headrace.api import check_tokens
 from headrace.cli.flags import Timing
 from headrace.cli.outputs import check_writable
 from headrace.engine.engine import Engine
@@ -18,6 +17,7 @@ from headrace.engine.plan import context_of
 from headrace.errors import ContextOverflowError, HeadraceError
 from headrace.formats.checkpoint import Checkpoint
 from headrace.models import vocab_size
+from headrace.request import check_tokens
 from headrace.settings import Settings
 
 

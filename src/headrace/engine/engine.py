@@ -25,7 +25,7 @@ from headrace.formats.checkpoint import Checkpoint
 from headrace.kernels.cpu.ops import pytorch_on_this_thread
 from headrace.kernels.gpu.launcher import Launcher
 from headrace.kernels.timeline import Timeline
-from headrace.request import Event, Job, Request, Sampling, Status
+from headrace.request import Event, Job, Request, Sampling, Status, check_tokens
 from headrace.settings import Settings
 
 IDLE_S = 0.2  # without a request, before the cache takes back what prompts borrowed
@@ -97,8 +97,8 @@ class Engine:
         length = len(request.prompt)
         if length >= self.context:
             raise ContextOverflowError(length, self.context)
-        self._check(request.prompt)
-        self._check(list(request.sampling.logit_bias) or [0], "logit_bias")
+        check_tokens(request.prompt, self.vocab_size)
+        check_tokens(list(request.sampling.logit_bias) or [0], self.vocab_size, "logit_bias token")
         if request.max_tokens is not None and request.max_tokens < 1:
             raise HeadraceError(f"max_tokens is {request.max_tokens}, but must be at least 1")
         limit = min(self.context, length + (request.max_tokens or self.context))
@@ -110,12 +110,6 @@ class Engine:
             self._scheduler.waiting.append(generation)
             self._wake.notify()
         return generation
-
-    def _check(self, tokens: Sequence[int], what: str = "the prompt") -> None:
-        if not len(tokens):
-            raise HeadraceError(f"{what} has no tokens")
-        if (wrong := min(tokens)) < 0 or (wrong := max(tokens)) >= self.vocab_size:
-            raise HeadraceError(f"{what} has the token {wrong}, but the model's ids go from 0 to {self.vocab_size - 1}")
 
     def _check_open(self) -> None:
         if self._closed or self._fault:
@@ -156,7 +150,7 @@ class Engine:
         Runs on the caller's thread once no request is under way. Requests wait until it is exhausted or closed.
         """
         self._check_open()
-        self._check(tokens)
+        check_tokens(tokens, self.vocab_size)
         if len(tokens) > self.context:
             raise ContextOverflowError(len(tokens), self.context)
         with self._using_machine(), self._scratch_history(tokens) as history:

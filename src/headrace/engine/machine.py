@@ -69,7 +69,7 @@ class Machine:
         plan, choices = self.plan, self.choices
         with pytorch_on_this_thread():  # on a busy machine, its workers make this many times slower
             fill(choices.checkpoint, partial(progress, "Quantizing"))
-        self.arena = take_arena(plan.arena_bytes, choices.device, "--vram")
+        self.arena = take_arena(plan.arena_bytes, choices.device, plan.vram_flag)
         if launcher is None and plan.rehearsal.launcher is not None:
             launcher = CardLauncher(choices.device)
             launcher.prepare(plan.rehearsal.launcher.variants, partial(progress, "Compiling kernels"))

@@ -25,6 +25,7 @@ from headrace.layers.step import Stateful
 from headrace.request import Event, Finish, Progress, Reason, Token
 
 SNAPSHOT_INTERVAL = 16384
+READING_S = 0.04  # that a prompt is read for between the other requests' steps, in whole layers
 NOT_FINITE_MESSAGE = "the model gave logits that are not finite: its file is probably damaged, so download it again"
 
 Pass = Generator[None, None, Reason | None]  # yields after each layer, and returns why the request ends, if it does
@@ -50,7 +51,7 @@ class Scheduler:
         return bool(self.waiting or self.running)
 
     def turn(self) -> None:
-        """A layer of the current pass, then one decode step."""
+        """Some layers of the current pass, then one decode step."""
         for generation in [*self.waiting, *self.running]:
             if generation.cancelled:
                 self.finish(generation, "cancelled")
@@ -125,8 +126,14 @@ class Scheduler:
         self._outbox.append((generation, Progress(history.seen, history.seen)))
 
     def _advance(self, generation: Generation, layers: Pass) -> None:
+        until, shared = time.perf_counter() + READING_S, any(not other.is_reading for other in self.running)
         try:
             next(layers)
+            while shared:
+                self.machine.stream.synchronize()
+                if time.perf_counter() >= until:
+                    break
+                next(layers)
         except StopIteration as stop:
             self._pass = None
             if stop.value is not None:

@@ -24,6 +24,8 @@ SHORT_CHUNKS = 2  # a prompt of so many sub-chunks is not pipelined
 
 @dataclass(frozen=True)
 class MeanLayer:
+    """From the headers alone: a `Forecast` needs a plan, and a plan needs the split."""
+
     dense_bytes: float
     expert_bytes: float
     token_flop: float
