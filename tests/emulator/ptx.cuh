@@ -172,7 +172,6 @@ template <class T> DEVICE T* global_at(i64 address) { return (T*)address; }
 DEVICE void copy_async(void* to, const void* from) { *(uint4*)to = *(const uint4*)from; }
 DEVICE void copy_async_once(void* to, const void* from) { copy_async(to, from); }
 DEVICE uint4 load_once(const uint4* from) { return *from; }
-DEVICE uint4 __ldcg(const uint4* from) { return *from; }
 DEVICE uint4 load_fresh(const uint4* from) {
   auto words = (const volatile u32*)from;
   return {words[0], words[1], words[2], words[3]};
@@ -224,7 +223,7 @@ DEVICE u32 warp_top(u32 x) {
 #define __sinf sinf
 #define __cosf cosf
 DEVICE void close_copies() {}
-DEVICE void await_older_copies() {}
+template <int NEWER = 1> DEVICE void await_older_copies() {}
 
 template <bool TRANSPOSED = false>
 static uint4 load_tiles(const void* row) {

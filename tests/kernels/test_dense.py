@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -70,6 +72,23 @@ def test_precise_projections_against_float64(launcher, scratch, kind, path, spli
         <= relative_error(dense.precise(x.to(launcher.device), matrix_on(launcher.device, weights)), expected)
         < high
     )
+
+
+@pytest.mark.parametrize(("kind", "rows"), [("BF16", 5), ("F32", 470), ("BF16", 513), ("Q8_0", 1333)])
+def test_precise_projections_in_the_wide_tiles_of_sm_90(launcher, scratch, kind, rows, monkeypatch):
+    if launcher.device.type == "cpu":
+        monkeypatch.setattr(launcher, "card", replace(launcher.card, arch=90))
+    weights, x = Matrix((packed(kind, rows, 96),)), normal(131, 96)
+    dense = card_ops(launcher, scratch, "prompt").dense
+    actual = dense.precise(x.to(launcher.device), matrix_on(launcher.device, weights))
+    assert relative_error(actual, Dense().linear(x, weights)) < 5e-5
+
+
+def test_a_split_keeps_nan(launcher, scratch):
+    x, weights = normal(2, 96), matrix_on(launcher.device, Matrix((packed("BF16", 3, 96),)))
+    x.view(torch.int32)[1, 5] = 0x7FFFFFFF  # a card's own NaN, which rounding by integers would carry into the sign
+    actual = card_ops(launcher, scratch, "prompt").dense.precise(x.to(launcher.device), weights)
+    assert actual.isnan().tolist() == [[False] * 3, [True] * 3]
 
 
 def test_a_decode_row_does_not_depend_on_its_neighbours(launcher, scratch):

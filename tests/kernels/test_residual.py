@@ -38,6 +38,29 @@ def test_adding_and_norming(launcher, scratch, shape):
         assert relative_error(ours, theirs) < limit
 
 
+@pytest.mark.parametrize(
+    ("kind", "shape", "columns"),
+    [("Q8_0", (1, 40), 160), ("IQ3_S", (3, 96), 768), pytest.param("IQ4_XS", (4, 2560), 6144, marks=pytest.mark.gpu)],
+)
+def test_adding_a_product(launcher, scratch, kind, shape, columns):
+    def run(streams, device, rows=slice(None)):
+        def random(*size):
+            return normal(11, *size, seed=sum(size)).to(device)[rows]
+
+        residual, (count, width) = residual_of(streams, device, 11, shape)[rows], shape
+        before, x = residual.streams.clone(), random(columns).half()
+        matrix, mixture = matrix_on(device, weights), Mixture(random(3, width).half(), random(3))
+        streams.add_product(residual, x, matrix, 0.25)
+        streams.add_product(residual, x, matrix, random(count), mixture, random(7)[:, -1])
+        return residual.streams - before, streams.norm(residual, normal(*shape).to(device)).full
+
+    weights, streams = Matrix((packed(kind, shape[1], columns),)), card_ops(launcher, scratch, "decode").streams
+    actual = run(streams, launcher.device)
+    for ours, theirs in zip(actual, run(REFERENCE, "cpu"), strict=True):
+        assert relative_error(ours, theirs) < 1e-3
+    assert torch.equal(run(streams, launcher.device, slice(9, 10))[0][0], actual[0][9])
+
+
 @pytest.mark.parametrize(("path", "count", "limit"), [("prompt", 70, 3e-5), ("decode", 11, 3e-6)])
 @pytest.mark.parametrize(
     ("kind", "shape", "rank", "injects"),
@@ -56,6 +79,8 @@ def test_hyper_connections(launcher, scratch, path, count, limit, kind, shape, r
     on_card = Mixer(mixer.norm.to(device), matrix_on(device, mixer.down), matrix_on(device, mixer.up))
     streams = card_ops(launcher, scratch, path).streams
     residual = residual_of(streams, device, count, shape)
+    if path == "decode":
+        residual.inverse_rms.fill_(float("nan"))
     x, weights = streams.mix(residual, on_card)
     expected, expected_weights = REFERENCE.mix(residual_of(REFERENCE, "cpu", count, shape), mixer)
     assert relative_error(x.full, expected.full) < limit

@@ -81,9 +81,9 @@ def test_chunks_stored_rows_and_drafts_follow_the_definition(model, ratio, adjac
 
     def run(action, start, rows, prompt):
         positions = torch.arange(start, start + len(rows), dtype=torch.int32)
-        return action(
-            Step(OPS, Rows(0 * positions, positions, Span(0, start) if prompt else None)), Activation(rows, rows)
-        )
+        step = Step(OPS, Rows(0 * positions, positions, Span(0, start) if prompt else None))
+        mixed = action(step, Activation(rows, rows))
+        return None if mixed is None else OPS.dense.linear(mixed, layer.output)
 
     assert relative_error(run(layer, 0, x[:50], True), expected[:50]) < bound
     run(layer.store, 50, x[50:201], True)

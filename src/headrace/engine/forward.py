@@ -79,4 +79,6 @@ class Forward:
             chosen = self.resident.chosen[index, : len(step.rows)]
             routing = Routing(chosen, self.ops.scratch.empty(*chosen.shape))
             routed = layer.route(step, residual, routing)
-            layer.finish(step, residual, routed, self.dispatch.decode(self.ops, index, routed.x, routing))
+            shared = self.ops.beside(lambda: layer.moe.begin_shared(step, routed.x))
+            mixture = self.dispatch.decode(self.ops, index, routed.x, routing)
+            layer.finish(step, residual, routed, shared(), mixture)

@@ -22,7 +22,9 @@ from headrace.kernels.gpu.handoff import CardHandoff
 from headrace.kernels.gpu.launcher import Card
 from headrace.kernels.gpu.ops import CardKernels
 from headrace.kernels.memory import Stack
-from headrace.kernels.operands import MAX_STEP_ROWS, aligned
+from headrace.kernels.operands import MAX_STEP_ROWS, Rows, aligned
+from headrace.layers.layer import Routed
+from headrace.layers.step import Step
 from headrace.settings import PeerRoute
 from headrace.sizes import format_size
 
@@ -216,11 +218,15 @@ class PairPlan(Plan):
             return 0
         assert self.rehearsal.launcher is not None
         post = _measuring_post(terms, self.rehearsal.launcher, MAX_STEP_ROWS)
-        ops, _ = make_ops(self.choices, self.rehearsal.resident.kernels, Stack.measuring(), Stack.measuring())
+        ops, decode = make_ops(self.choices, self.rehearsal.resident.kernels, Stack.measuring(), Stack.measuring())
         x, routing = terms.inputs(ops.scratch, MAX_STEP_ROWS, ops.experts.row_type)
         residual, merged = self.network.residual(ops, MAX_STEP_ROWS), Stack.measuring()
         post.send(x, routing, slice(None))
-        ops.streams.add(residual, None, 1.0, post.merge(merged, new_mixture(ops, x, routing), routing, post.replies))
+        mixture = post.merge(merged, new_mixture(ops, x, routing), routing, post.replies)
+        ops.streams.add(residual, None, 1.0, mixture)
+        step, mtp = Step(decode, Rows(routing.experts, routing.experts)), self.network.mtp
+        for layer in (*self.network.layers, *([mtp.layer] if mtp else [])):
+            layer.finish(step, residual, Routed(x, 1.0, None), layer.moe.begin_shared(step, x), mixture)
         return merged.peak
 
     def _loan(self, tokens: int, end: int, lean: bool = False) -> Loan:

@@ -83,7 +83,8 @@ class PromptPass:
             mixture = self.dispatch.run(ops, index, self.x, self.routing, self.mark)
             for piece, routed in zip(self.pieces, kept, strict=True):
                 with ops.scratch.scope():
-                    layer.finish(piece.step, self.residual[piece.rows], routed, mixture[piece.rows])
+                    shared = layer.moe.begin_shared(piece.step, routed.x)
+                    layer.finish(piece.step, self.residual[piece.rows], routed, shared, mixture[piece.rows])
 
     def follow(self, reached: Callable[[Sequence[Stateful], int], None]) -> None:
         """Fill the MTP head's cache, if there is one."""

@@ -18,6 +18,7 @@ from headrace.kernels.gpu.handoff import CardHandoff
 from headrace.kernels.memory import Stack
 from headrace.kernels.operands import Mixture, Routing, Shelf, aligned
 from headrace.kernels.ops import Ops
+from headrace.layers.layer import Routed
 
 SMALLEST_PIECE = 64
 SPARE_BYTES = 8 << 20  # for the padding of pieces, and layers whose types differ from the first one's
@@ -87,8 +88,9 @@ class Rehearsal:
         with scratch.scope():
             run = PromptPass(self.network, self._ops, self, 0, [0, tokens], lambda phase: None)
             base = scratch.peak = scratch.used
-            self.run(self._ops, 0, run.x, run.routing, lambda phase: None)
-            self.network.layers[0].moe.shared_expert(run.pieces[0].step, run.x[:rows])
+            mixture = self.run(self._ops, 0, run.x, run.routing, lambda phase: None)
+            layer, step, routed = self.network.layers[0], run.pieces[0].step, Routed(run.x[:rows], 1.0, None)
+            layer.finish(step, run.residual[:rows], routed, layer.moe.begin_shared(step, routed.x), mixture[:rows])
             return aligned(max(scratch.peak, base + piece_bytes) + SPARE_BYTES)
 
     def decode(self, ops: Ops, layer: int, x: Tensor, routing: Routing) -> Mixture:

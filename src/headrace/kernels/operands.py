@@ -64,7 +64,7 @@ class Activation:
 @dataclass(frozen=True)
 class Residual:
     streams: Tensor  # float32 [T, S, N]
-    inverse_rms: Tensor  # float32 [T, S], kept up to date by whatever changes the streams
+    inverse_rms: Tensor  # float32 [T, S], kept up to date by whatever changes the streams, but in a card's decode
     epsilon: float
 
     def __getitem__(self, rows: slice) -> "Residual":

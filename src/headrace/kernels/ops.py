@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 
@@ -15,6 +16,13 @@ from headrace.kernels.reference.ngram import Ngram
 from headrace.kernels.reference.residual import Streams
 from headrace.kernels.reference.sampling import Sampler
 from headrace.settings import Split
+
+T = TypeVar("T")
+
+
+def in_order(work: Callable[[], T]) -> Callable[[], T]:
+    result = work()
+    return lambda: result
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,6 +38,8 @@ class Ops:
     ngram: Ngram
     sampler: Sampler
     call: Callable[..., object] = operator.call  # for a PyTorch operation in place, which a rehearsal must skip
+    # Starts work that may run beside what follows, and so must free no scratch. What it returns waits for the result.
+    beside: Callable[[Callable[[], Any]], Callable[[], Any]] = in_order
 
 
 @dataclass(frozen=True)

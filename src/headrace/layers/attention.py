@@ -62,10 +62,7 @@ class SelfAttention:
 
     def __call__(self, step: Step, x: Activation) -> Tensor:
         indexed = self._indexed(step, x)
-        mixed = step.ops.attention.attend(
-            self.heads, step.rows, step.ops.dense.linear(x.half, self.projection), indexed
-        )
-        return step.ops.dense.linear(mixed, self.output)
+        return step.ops.attention.attend(self.heads, step.rows, step.ops.dense.linear(x.half, self.projection), indexed)
 
     def store(self, step: Step, x: Activation) -> None:
         """Only cache the rows, for later ones to attend to."""

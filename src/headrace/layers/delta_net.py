@@ -50,4 +50,4 @@ class DeltaNet:
         mixed, commit = step.ops.delta.recur(dense.linear(x.half, self.inputs), rates, self.recurrence, step.rows)
         if commit is not None:
             step.commits.append(commit)
-        return dense.linear(mixed, self.output)
+        return mixed

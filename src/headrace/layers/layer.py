@@ -11,6 +11,8 @@ from headrace.layers.moe import MixtureOfExperts
 from headrace.layers.ngram import NgramEmbedding
 from headrace.layers.step import Stateful, Step, TokenMixer
 
+ADDING = "outputs and residual"
+
 
 @dataclass(frozen=True)
 class Routed:
@@ -43,15 +45,18 @@ class Layer:
     def mix_tokens(self, step: Step, residual: Residual) -> None:
         x, weights = self.before_mixer(step, residual)
         step.mark("attention" if isinstance(self.mixer, SelfAttention) else "delta net")
-        y = self.mixer(step, x)
-        step.mark("residual")
-        step.ops.streams.add(residual, y, weights)
+        mixed = self.mixer(step, x)
+        step.mark(ADDING)
+        step.ops.streams.add_product(residual, mixed, self.mixer.output, weights)
 
     def route(self, step: Step, residual: Residual, routing: Routing) -> Routed:
         x, weights = self.before_experts(step, residual)
         return Routed(x.half, weights, self.moe.route(step, x, routing))
 
-    def finish(self, step: Step, residual: Residual, routed: Routed, mixture: Mixture) -> None:
-        shared = self.moe.shared_expert(step, routed.x)
-        step.mark("residual")
-        step.ops.streams.add(residual, shared, routed.weights, mixture, routed.gate)
+    def finish(self, step: Step, residual: Residual, routed: Routed, shared: Tensor | None, mixture: Mixture) -> None:
+        """`shared` is from `moe.begin_shared`."""
+        step.mark(ADDING)
+        if shared is None or self.moe.shared is None:
+            step.ops.streams.add(residual, None, routed.weights, mixture)
+        else:
+            step.ops.streams.add_product(residual, shared, self.moe.shared[1], routed.weights, mixture, routed.gate)

@@ -37,11 +37,12 @@ class MixtureOfExperts:
         step.ops.experts.route(logits[:, : self.stored.count], out)
         return logits[:, -1] if self.shared else None
 
-    def shared_expert(self, step: Step, x: Tensor) -> Tensor | None:
+    def begin_shared(self, step: Step, x: Tensor) -> Tensor | None:
+        """The shared expert up to its last product."""
         if self.shared is None:
             return None
         step.mark("shared expert")
-        return step.ops.dense.linear(step.ops.dense.gated(x, self.shared[0]), self.shared[1])
+        return step.ops.dense.gated(x, self.shared[0])
 
 
 def _stored_experts(loader: Loader, count: int) -> StoredExperts:

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from headrace.kernels.operands import Activation, Pages, Rows
+from headrace.kernels.operands import Activation, Matrix, Pages, Rows
 from headrace.kernels.ops import Ops
 
 
@@ -35,5 +35,8 @@ class Stateful(Protocol):
 
 
 class TokenMixer(Stateful, Protocol):
+    @property
+    def output(self) -> Matrix: ...
+
     def __call__(self, step: Step, x: Activation) -> Tensor:
-        """float32 [T, N]."""
+        """The input of `output`."""

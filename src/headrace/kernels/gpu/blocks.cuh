@@ -40,7 +40,7 @@ struct WideBlock : Block<VALUES, SIZE, BOOK_WORDS, HAS_OFFSET> {
   static constexpr float LIFT = 1.0f / 64;
 };
 
-// Keeps a constant in a register. The compiler would otherwise make it anew for each permute.
+// Keeps a constant in a register. An instruction has room for only one, and the compiler would make it anew for each.
 DEVICE u32 held(u32 constant) { return constant + threadIdx.y; }
 
 // Under the byte 0x64, a byte b reads as the float16 1024 + b.
@@ -85,14 +85,16 @@ DEVICE Eight from_levels(uint2 bytes, int high, float scale) {
 
 #define DECODE MEMBER Eight decode(const u8* b, u32 sub, u32 j, const u32* book)
 
+// A lane's pointer is formed before its constant offsets are added, so that these fold into the loads.
+
 struct Q2_0 : Block<64, 18> {
   DECODE {
     Eight out = {{}, half(b), 0.0f};
 #pragma unroll
     for (int i = 0; i < 2; i++) {
-      u32 twice = b[2 + 8 * sub + 2 * j + i] * 0x4001;  // in the upper half, one code further on
-      out.codes[2 * i] = halves_sub((twice & 0x00030003) | 0x64006400, 0x64016401);      // 1024 + code - 1025
-      out.codes[2 * i + 1] = halves_sub((twice & 0x00300030) | 0x54005400, 0x54105410);  // 64 + code - 65
+      u32 twice = (b + 8 * sub)[2 + 2 * j + i] * 0x4001;  // in the upper half, one code further on
+      out.codes[2 * i] = halves_sub((twice & 0x00030003) | held(0x64006400), 0x64016401);      // 1024 + code - 1025
+      out.codes[2 * i + 1] = halves_sub((twice & 0x00300030) | held(0x54005400), 0x54105410);  // 64 + code - 65
     }
     return out;
   }
@@ -171,9 +173,10 @@ struct IQ1_M : Block<256, 56, 4096> {
 
 struct IQ2_XXS : WideBlock<256, 66, 512> {
   DECODE {
-    u32 rest = word(b + 6 + 8 * sub);
+    const u8* own = b + 8 * sub;
+    u32 rest = word(own + 6);
     float scale = half(b) * 0.125f * (2 * (rest >> 28) + 1);
-    return with_signs(entry(book, b[2 + 8 * sub + j]), even_signs(rest >> 7 * j), scale);
+    return with_signs(entry(book, own[2 + j]), even_signs(rest >> 7 * j), scale);
   }
 };
 
@@ -187,9 +190,10 @@ struct IQ2_XS : WideBlock<256, 74, 1024> {
 
 struct IQ2_S : WideBlock<256, 82, 2048> {
   DECODE {
-    u32 index = b[2 + 4 * sub + j] | (b[66 + sub] << (8 - 2 * j) & 0x300);
-    float scale = half(b) * 0.125f * (2 * (b[74 + sub] >> j / 2 * 4 & 15) + 1);
-    return with_signs(entry(book, index), b[34 + 4 * sub + j], scale);
+    const u8 *fours = b + 4 * sub, *ones = b + sub;
+    u32 index = fours[2 + j] | (ones[66] << (8 - 2 * j) & 0x300);
+    float scale = half(b) * 0.125f * (2 * (ones[74] >> j / 2 * 4 & 15) + 1);
+    return with_signs(entry(book, index), half_word(fours + 34 + j / 2 * 2) >> j % 2 * 8, scale);
   }
 };
 

@@ -8,7 +8,7 @@ from headrace.formats.blocks import BF16
 from headrace.kernels.gpu import split
 from headrace.kernels.gpu.compiler import CudaKernel
 from headrace.kernels.gpu.float32 import Float32Dense
-from headrace.kernels.gpu.tiles import matvec_shape
+from headrace.kernels.gpu.tiles import matvec_shape, project_tiles
 from headrace.kernels.operands import Matrix, Packed
 from headrace.kernels.reference.dense import Rounding
 
@@ -18,8 +18,6 @@ MATVEC = CudaKernel("matvec.cu", "dense")
 PROJECT = CudaKernel("exact.cu", "project")
 
 EXPANDED_VALUES = 48 << 20  # at a time, which bounds scratch
-PROJECT_TILES = {"TILE_TOKENS": 128, "TILE_ROWS": 128, "TILE_COLUMNS": 32, "num_warps": 8, "num_stages": 4}
-SMALL_PROJECT_TILES = {"TILE_TOKENS": 64, "TILE_ROWS": 64, "TILE_COLUMNS": 32, "num_warps": 4, "num_stages": 3}
 
 
 class CardDense(Float32Dense):
@@ -30,13 +28,6 @@ class CardDense(Float32Dense):
         out = self.scratch.empty(len(x), x.shape[1] // (1 + gated), dtype=torch.float16)
         self.launcher.cuda(NARROW, (len(x),), 256, x, out, out.shape[1], GATED=gated)
         return out
-
-    def precise(self, x: Tensor, weights: Matrix) -> Tensor:
-        return self.project(x, weights, 1, None, self.rounding)
-
-    def project(self, x: Tensor, weights: Matrix, parts: int, gamma: Tensor | None, rounding: Rounding) -> Tensor:
-        """[T * parts, rows]: the products of x * gamma with the weights, over each equal part of the columns."""
-        raise NotImplementedError
 
 
 class PromptDense(CardDense):
@@ -58,11 +49,15 @@ class PromptDense(CardDense):
     def gated(self, x: Tensor, weights: Matrix) -> Tensor:
         return self.narrowed(self.linear(x, weights), gated=True)
 
+    def precise(self, x: Tensor, weights: Matrix) -> Tensor:
+        return self.project(x, weights, 1, None, self.rounding)
+
     def project(self, x: Tensor, weights: Matrix, parts: int, gamma: Tensor | None, rounding: Rounding) -> Tensor:
+        """[T * parts, rows]: the products of x * gamma with the weights, over each equal part of the columns."""
         out = self.scratch.empty(len(x) * parts, weights.rows)
         card = self.launcher.card
         for start, part in weights.spans:
-            tiles = PROJECT_TILES if card.arch == 90 and part.rows > 128 else SMALL_PROJECT_TILES
+            tiles = project_tiles(card, part.rows, parts, part.type != BF16)
             programs = triton.cdiv(len(x), tiles["TILE_TOKENS"]) * parts * triton.cdiv(part.rows, tiles["TILE_ROWS"])
             with self.scratch.scope():
                 self.launcher.triton(
@@ -106,15 +101,18 @@ class DecodeDense(CardDense):
         return out
 
     def gated(self, x: Tensor, weights: Matrix) -> Tensor:
-        """It runs beside the kernel before it, so a float16 x must not be that kernel's result."""
         parts = weights.parts
         if len(parts) == 1:
             parts = tuple(Packed(data, parts[0].type) for data in parts[0].data.chunk(2))
         out = self.scratch.empty(len(x), weights.rows // 2, dtype=torch.float16)
-        self._matvec(self.narrowed(x), parts, out, early=x.dtype == torch.float16)
+        self._matvec(self.narrowed(x), parts, out)
         return out
 
-    def project(self, x: Tensor, weights: Matrix, parts: int, gamma: Tensor | None, rounding: Rounding) -> Tensor:
+    def precise(self, x: Tensor, weights: Matrix) -> Tensor:
+        return self.project(x, weights, 1, None, None)
+
+    def project(self, x: Tensor, weights: Matrix, parts: int, gamma: Tensor | None, squares: Tensor | None) -> Tensor:
+        """As a prompt's. `squares` ([T, parts]) gets the sum of each part's squared inputs."""
         out, columns = self.scratch.empty(len(x) * parts, weights.rows), weights.columns // parts
         for start, part in weights.spans:
             rows = 8 if part.rows * parts >= 1024 and columns <= 4096 else 4
@@ -122,7 +120,8 @@ class DecodeDense(CardDense):
                 PROJECT,
                 (triton.cdiv(part.rows, rows), parts),
                 32 * triton.cdiv(columns, 256),
-                *(x, part.data, self.books[part.type], gamma, out[:, start:], len(x), part.rows, weights.rows),
+                *(x, part.data, self.books[part.type], gamma, out[:, start:], squares),
+                *(len(x), part.rows, weights.rows),
                 F=part.type.name,
                 COLUMNS=columns,
                 PARTS=parts,
@@ -130,7 +129,7 @@ class DecodeDense(CardDense):
             )
         return out
 
-    def _matvec(self, x: Tensor, parts: tuple[Packed, ...], out: Tensor, early: bool = False) -> None:
+    def _matvec(self, x: Tensor, parts: tuple[Packed, ...], out: Tensor) -> None:
         first, second, tiles = parts[0], parts[-1], triton.cdiv(parts[0].rows, 16)
         shape = matvec_shape(self.launcher.card, tuple(part.type for part in parts), first.columns, tiles)
         self.launcher.cuda(
@@ -145,6 +144,5 @@ class DecodeDense(CardDense):
             GATED=len(parts) == 2,
             COLUMNS=first.columns,
             **shape.constants,
-            EARLY=early,
             Out="float" if out.dtype == torch.float32 else "u16",
         )

@@ -7,14 +7,15 @@ constexpr int MAX_TOKENS = 16;
 DEVICE void load_eight(const float* from, float (&out)[8]) { F32::read((const u8*)from, 0, out); }
 
 // out[token, part, row] = the sum over that part of the columns of weights[row] * gamma * x[token].
-// Grid: runs of ROWS rows, parts. A thread takes eight columns. gamma may be null.
+// squares[token, part] = the sum of x[token]'s squares there.
+// Grid: runs of ROWS rows, parts. A thread takes eight columns. gamma and squares may be null.
 template <class F, int COLUMNS, int PARTS, int ROWS>
 __global__ void __launch_bounds__((COLUMNS + 255) / 256 * 32)
-project(const float* x, const u8* weights, const u32* book, const float* gamma, float* out, int tokens, int rows,
-        int out_stride) {
+project(const float* x, const u8* weights, const u32* book, const float* gamma, float* out, float* squares, int tokens,
+        int rows, int out_stride) {
   constexpr int WARPS = (COLUMNS + 255) / 256;
-  __shared__ float sums[MAX_TOKENS][ROWS][WARPS];
-  bool active = 8 * threadIdx.x < COLUMNS;
+  __shared__ float sums[MAX_TOKENS][ROWS + 1][WARPS];
+  bool active = 8 * threadIdx.x < COLUMNS, measures = squares && blockIdx.x == 0;
   u32 column = blockIdx.y * COLUMNS + (active ? 8 * threadIdx.x : 0), lane = threadIdx.x % 32;
   float w[ROWS][8], factors[8] = {1, 1, 1, 1, 1, 1, 1, 1};
   if (gamma) load_eight(gamma + column, factors);
@@ -33,6 +34,9 @@ project(const float* x, const u8* weights, const u32* book, const float* gamma, 
     float dots[ROWS] = {};
 #pragma unroll
     for (int i = 0; i < 8 * ROWS; i++) dots[i / 8] = fmaf(w[i / 8][i % 8], next[i % 8], dots[i / 8]);
+    float own = 0.0f;
+#pragma unroll
+    for (int i = 0; i < 8; i++) own = fmaf(next[i], next[i], own);
     if (token + 1 < tokens) load_eight(x + (token + 1) * COLUMNS * PARTS + column, next);
     // Halve the rows that a lane carries at each exchange, until it has row lane / (32 / ROWS).
 #pragma unroll
@@ -46,23 +50,27 @@ project(const float* x, const u8* weights, const u32* book, const float* gamma, 
     }
     float total = warp_sum<32 / ROWS>(dots[0]);
     if (lane % (32 / ROWS) == 0) sums[token][lane / (32 / ROWS)][threadIdx.x / 32] = total;
+    if (!measures) continue;
+    own = warp_sum(active ? own : 0.0f);
+    if (lane == 0) sums[token][ROWS][threadIdx.x / 32] = own;
   }
   __syncthreads();
-  for (int i = threadIdx.x; i < tokens * ROWS; i += 32 * WARPS) {
+  for (int i = threadIdx.x; i < tokens * (ROWS + 1); i += 32 * WARPS) {
+    int token = i / (ROWS + 1), r = i % (ROWS + 1), row = blockIdx.x * ROWS + r, at = token * PARTS + blockIdx.y;
+    if (r == ROWS ? !measures : row >= rows) continue;
     float total = 0.0f;
 #pragma unroll
-    for (int warp = 0; warp < WARPS; warp++) total += sums[i / ROWS][i % ROWS][warp];
-    int row = blockIdx.x * ROWS + i % ROWS;
-    if (row < rows) out[(i / ROWS * PARTS + blockIdx.y) * out_stride + row] = total;
+    for (int warp = 0; warp < WARPS; warp++) total += sums[token][r][warp];
+    (r == ROWS ? squares[at] : out[at * out_stride + row]) = total;
   }
 }
 
-// The rest of a hyper-connection, from `project`'s parts [tokens, STREAMS, RANK + injections].
+// The rest of a hyper-connection, from `project`'s parts [tokens, STREAMS, RANK + injections] and squares.
 // A warp takes one channel of x, with eight lanes on each stream's gate.
 template <class F, int WIDTH, int STREAMS, int RANK>
 __global__ void __launch_bounds__(352, 2)
-blend(const float* parts, const float* streams, const float* inverse_rms, const float* gamma, const u8* weights,
-      const u32* book, float* full, u16* half, float* injection, int tokens, int injections) {
+blend(const float* parts, const float* streams, const float* squares, const float* gamma, const u8* weights,
+      const u32* book, float* full, u16* half, float* injection, int tokens, int injections, float epsilon) {
   constexpr int TURNS = (STREAMS + 3) / 4, EIGHTS = (RANK + 63) / 64;
   float* low = (float*)dynamic_shared();
   u32 lane = threadIdx.x % 32, channel = min(blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32, WIDTH - 1u);
@@ -79,12 +87,13 @@ blend(const float* parts, const float* streams, const float* inverse_rms, const 
         eight_floats<F, true>(row, eight / 4, eight % 4, book, w[turn][i]);
   }
   wait_for_inputs();
+  auto inverse_rms = [&](int at) { return rsqrtf(fmaf(squares[at], 1.0f / WIDTH, epsilon)); };
   // Lane i of each eight keeps the stream's value for tokens i and i + 8.
   float values[TURNS][MAX_TOKENS / 8] = {};
 #pragma unroll
   for (int i = 0; i < TURNS * MAX_TOKENS / 8; i++) {
     int stream = i / 2 * 4 + lane / 8, token = i % 2 * 8 + lane % 8, at = token * STREAMS + stream;
-    if (stream < STREAMS && token < tokens) values[i / 2][i % 2] = streams[at * WIDTH + channel] * inverse_rms[at];
+    if (stream < STREAMS && token < tokens) values[i / 2][i % 2] = streams[at * WIDTH + channel] * inverse_rms(at);
   }
   int outputs = RANK + injections;
   for (int row = threadIdx.x; row < outputs; row += blockDim.x) {
@@ -93,7 +102,7 @@ blend(const float* parts, const float* streams, const float* inverse_rms, const 
 #pragma unroll
       for (int i = 0; i < 4 * STREAMS; i++) {
         int at = min(first + i / STREAMS, tokens - 1) * STREAMS + i % STREAMS;
-        totals[i / STREAMS] = fmaf(parts[at * outputs + row], inverse_rms[at], totals[i / STREAMS]);
+        totals[i / STREAMS] = fmaf(parts[at * outputs + row], inverse_rms(at), totals[i / STREAMS]);
       }
 #pragma unroll
       for (int i = 0; i < 4; i++) {

@@ -13,6 +13,7 @@ from cuda.bindings import driver
 from torch import Tensor
 
 from headrace.kernels.gpu.compiler import Binary, CudaKernel, Variant, compile_variant
+from headrace.kernels.ops import T, in_order
 
 Argument = Tensor | int | float | None
 Grid = tuple[int, ...]
@@ -70,6 +71,10 @@ class Launcher:
     def call(self, operation: Callable[..., object], *args: Any, **options: Any) -> None:
         """A PyTorch operation that writes into tensors that it is given."""
         operation(*args, **options)
+
+    def beside(self, work: Callable[[], T]) -> Callable[[], T]:
+        """See `Ops.beside`."""
+        return in_order(work)
 
     def launch(self, variant: Variant, grid: Grid, args: tuple[Argument, ...], threads: int, shared: int) -> None:
         raise NotImplementedError
@@ -157,6 +162,19 @@ class CardLauncher(Launcher):
         self.device = device
         self.functions: dict[Variant, _Function] = {}
         self.cells = ArgumentCells()
+        self._side = torch.cuda.Stream(device)
+
+    def beside(self, work: Callable[[], T]) -> Callable[[], T]:
+        main = torch.cuda.current_stream()
+        self._side.wait_stream(main)
+        with torch.cuda.stream(self._side):
+            result = work()
+
+        def join() -> T:
+            main.wait_stream(self._side)
+            return result
+
+        return join
 
     def prepare(self, variants: Iterable[Variant], progress: Callable[[int, int], None]) -> None:
         """Compile in parallel, and load."""

@@ -32,39 +32,43 @@ struct Product {
     else Second::template stage<true>(buffer(turn), second, rows, slice_at(turn));
   }
 
+  // The codebooks and each turn are a batch of copies, so that a warp decodes one while the next arrives.
   __device__ __forceinline__ void begin() const {
+    close_copies();
 #pragma unroll 1
-    for (int turn = 0; turn < BUFFERS; turn++) stage(turn);
+    for (int turn = 0; turn < BUFFERS; turn++) stage(turn), close_copies();
   }
 
-  // x is the row of token lane / 4, or any row past the last token. Calls write(token, row of the tile, value).
-  // With EARLY, x must be older than the kernel before, and only the writes wait for that kernel.
-  template <bool EARLY, class Write>
+  // x is the row of token lane / 4, if there is one. Calls write(token, row of the tile, value).
+  template <class Write>
   __device__ __forceinline__ void finish(const u16* x, int tokens, Write write) const {
     __shared__ float sums[ALL_WARPS][8][16];
     u32 g = threadIdx.x % 32 / 4, t = threadIdx.x % 4;
     float c[4] = {};
-    await_copies();
-    __syncthreads();
+    uint4 values[4] = {};  // loads cost by the lane, so those past the last token make none
+    if (Codebooks::BYTES) await_older_copies<BUFFERS>(), __syncthreads();
 #pragma unroll 1
     for (u32 turn = 0; slice_at(turn) < SLICES; turn++) {
       u32 slice = slice_at(turn);
 #pragma unroll 1
       for (u32 step = 0; step < SLICE / STEP; step++) {
         u32 column = slice * SLICE + step * STEP + 32 * t;
+        const uint4* at = (const uint4*)(x + column);
+        if (COLUMNS % SLICE && column >= COLUMNS) values[0] = values[1] = values[2] = values[3] = {0, 0, 0, 0};
+        else if ((int)g < tokens) values[0] = at[0], values[1] = at[1], values[2] = at[2], values[3] = at[3];
+        await_older_copies<BUFFERS - 1>();
+        __syncwarp();
 #pragma unroll
         for (int j = 0; j < 4; j++) {
-          const uint4* at = (const uint4*)(x + column) + j;
-          uint4 values = COLUMNS % SLICE && column >= COLUMNS ? uint4{0, 0, 0, 0} : EARLY ? __ldcg(at) : *at;
-          if (as_first()) First::fragment(buffer(turn), slice, step, j, books.first).times(values, c);
-          else Second::fragment(buffer(turn), slice, step, j, books.second).times(values, c);
+          if (as_first()) First::fragment(buffer(turn), slice, step, j, books.first).times(values[j], c);
+          else Second::fragment(buffer(turn), slice, step, j, books.second).times(values[j], c);
         }
       }
-      if (TURNS > BUFFERS) await_copies(), __syncwarp(), stage(turn + BUFFERS);
+      if (TURNS > BUFFERS) __syncwarp(), stage(turn + BUFFERS);
+      close_copies();
     }
 #pragma unroll
     for (int i = 0; i < 4; i++) sums[threadIdx.x / 32][2 * t + i % 2][2 * g + i / 2] = c[i];
-    if (EARLY) wait_for_inputs();
     __syncthreads();
 #pragma unroll 1
     for (u32 i = threadIdx.x; i < 16 * tokens; i += 32 * ALL_WARPS) {
@@ -78,7 +82,7 @@ struct Product {
 };
 
 // Grid: tiles of 16 rows, runs of 8 tokens.
-template <class A, class B, bool GATED, int COLUMNS, int WARPS, int BUFFERS, int BLOCKS, bool EARLY, class Out>
+template <class A, class B, bool GATED, int COLUMNS, int WARPS, int BUFFERS, int BLOCKS, class Out>
 __global__ void __launch_bounds__(32 * WARPS * (1 + GATED), BLOCKS)
 dense(const u16* x, const u8* first, const u8* second, const u32* first_book, const u32* second_book, Out* out,
       int tokens, int rows, int out_stride) {
@@ -87,10 +91,37 @@ dense(const u16* x, const u8* first, const u8* second, const u32* first_book, co
   P product = {{dynamic_shared(), first_book, second_book}, first + row * P::First::ROW,
                second + row * P::Second::ROW, rows - (int)row};
   product.begin();
-  if (!EARLY) wait_for_inputs();
-  int base = 8 * blockIdx.y, token = min(base + int(threadIdx.x % 32 / 4), tokens - 1);
-  product.template finish<EARLY>(x + token * COLUMNS, min(tokens - base, 8), [&](int i, int r, float y) {
+  wait_for_inputs();
+  int base = 8 * blockIdx.y;
+  product.finish(x + (base + threadIdx.x % 32 / 4) * COLUMNS, min(tokens - base, 8), [&](int i, int r, float y) {
     store(out + (i64)(base + i) * out_stride + row + r, y);
+  });
+}
+
+// Streams.add_product, on the same grid. Either of weights (then `scale` serves) and gate may be null.
+template <class A, int COLUMNS, int WARPS, int BUFFERS, int BLOCKS, int STREAMS, int CHOICES>
+__global__ void __launch_bounds__(32 * WARPS, BLOCKS)
+add_product(const u16* x, const u8* matrix, const u32* book, float* streams, const float* weights, const u16* rows,
+            const float* row_weights, const float* gate, int gate_stride, float scale, int tokens, int width) {
+  typedef Product<A, A, false, COLUMNS, WARPS, BUFFERS> P;
+  int row = 16 * blockIdx.x;
+  P product = {{dynamic_shared(), book, book}, matrix + (i64)row * P::First::ROW, nullptr, width - row};
+  product.begin();
+  wait_for_inputs();
+  int base = 8 * blockIdx.y;
+  product.finish(x + (base + threadIdx.x % 32 / 4) * COLUMNS, min(tokens - base, 8), [&](int i, int r, float y) {
+    int token = base + i;
+    float* own = streams + token * STREAMS * width + row + r;
+    float logit = gate ? gate[token * gate_stride] : 0.0f, mixture = 0.0f, values[STREAMS], factors[STREAMS];
+#pragma unroll
+    for (int s = 0; s < STREAMS; s++)
+      values[s] = own[s * width], factors[s] = weights ? weights[token * STREAMS + s] : scale;
+#pragma unroll
+    for (int pair = token * CHOICES, j = 0; j < CHOICES; j++, pair++)
+      mixture = fmaf(row_weights[pair], load(rows + pair * width + row + r), mixture);
+    y = fmaf(gate ? sigmoid(logit) : 1.0f, y, mixture);
+#pragma unroll
+    for (int s = 0; s < STREAMS; s++) own[s * width] = fmaf(factors[s], y, values[s]);
   });
 }
 
@@ -140,7 +171,7 @@ routed(const u16* x, const Task* tasks, const u32* first_book, const u32* second
   product.begin();
   const u16* mine = x + (GATED ? task.tokens : task.pairs)[min(g, count - 1)] * COLUMNS;
   if (!GATED) wait_for_inputs();
-  product.template finish<false>(mine, count, [&](int i, int r, float y) {
+  product.finish(mine, count, [&](int i, int r, float y) {
     store(out + (tasks[blockIdx.y].pairs[i] * gridDim.x + blockIdx.x) * 16 + r, y);
   });
 }

@@ -10,19 +10,21 @@ struct Share {
 };
 
 template <int S, int N>
-__global__ void ngram_match(const float* streams, const float* inverse_rms, const float* projected,
-                            const float* key_norm, const float* query_norm, Share* shares, float epsilon) {
+__global__ void ngram_match(const float* streams, const float* projected, const float* key_norm,
+                            const float* query_norm, Share* shares, float epsilon) {
   i64 row = blockIdx.x / S;
   int stream = blockIdx.x % S;
   const float *key = projected + (row * (S + 1) + stream) * N, *value = projected + (row * (S + 1) + S) * N;
-  float match = 0.0f, key_squares = 0.0f, value_squares = 0.0f;
+  float match = 0.0f, squares = 0.0f, key_squares = 0.0f, value_squares = 0.0f;
   wait_for_inputs();
 #pragma unroll 5
   for (int i = threadIdx.x; i < N; i += THREADS) {
-    match += key[i] * key_norm[stream * N + i] * query_norm[stream * N + i] * streams[(i64)blockIdx.x * N + i];
-    key_squares += key[i] * key[i], value_squares += value[i] * value[i];
+    float x = streams[(i64)blockIdx.x * N + i];
+    match += key[i] * key_norm[stream * N + i] * query_norm[stream * N + i] * x;
+    squares += x * x, key_squares += key[i] * key[i], value_squares += value[i] * value[i];
   }
-  match = block_sum(match) * inverse_rms[blockIdx.x];
+  match = block_sum(match);
+  match *= rsqrtf(block_sum(squares) / N + epsilon);
   match *= rsqrtf(block_sum(key_squares) + N * epsilon);
   float root = sqrtf(fabsf(match) < SMALLEST_MATCH ? SMALLEST_MATCH : fabsf(match));
   float taken = sigmoid(match == 0.0f ? 0.0f : copysignf(root, match));

@@ -22,16 +22,17 @@ class GpuNgram(Ngram):
         assert residual.streams.is_contiguous() and projected.is_contiguous()
         count, streams, width = residual.streams.shape
         cuda, length = self.launcher.cuda, layer.tail.shape[1]
-        inputs = residual.streams, residual.inverse_rms, projected
         with self.scratch.scope():
             shares = self.scratch.empty(count, streams, 2)
             cuda(
-                MATCH, (count * streams,), THREADS, *inputs, layer.key_norm, layer.query_norm, shares, residual.epsilon,
+                MATCH, (count * streams,), THREADS,
+                residual.streams, projected, layer.key_norm, layer.query_norm, shares, residual.epsilon,
                 S=streams, N=width,
             )  # fmt: skip
             cuda(
                 ADD, (count * streams,), THREADS,
-                *inputs, shares, rows.slots, rows.positions, layer.tap_norm, layer.taps, layer.tail, residual.epsilon,
+                residual.streams, residual.inverse_rms, projected, shares, rows.slots, rows.positions,
+                layer.tap_norm, layer.taps, layer.tail, residual.epsilon,
                 S=streams, N=width, TAPS=layer.taps.shape[1], DILATION=layer.dilation, LENGTH=length,
             )  # fmt: skip
             kept = count if rows.span is None else min(count, length)

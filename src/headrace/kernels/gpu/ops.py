@@ -59,6 +59,7 @@ class CardKernels:
             ngram=GpuNgram(self.launcher, scratch),
             sampler=GpuSampler(self.launcher, scratch),
             call=self.launcher.call,
+            beside=self.launcher.beside,
         )
 
     def float32_ops(self, roundings: Roundings) -> Ops:

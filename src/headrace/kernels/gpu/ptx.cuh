@@ -144,16 +144,17 @@ DEVICE u32 warp_top(u32 x) {
 #endif
 }
 
-// Closes a batch of copy_async() calls. await_older_copies() waits for all batches but the last.
+// Closes a batch of copy_async() calls. await_older_copies() waits for all batches but the last NEWER.
 DEVICE void close_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
 
+template <int NEWER = 1>
 DEVICE void await_older_copies() {
 #if __CUDA_ARCH__ >= 800
-  asm volatile("cp.async.wait_group 1;" ::: "memory");
+  asm volatile("cp.async.wait_group %0;" ::"n"(NEWER) : "memory");
 #endif
 }
 

@@ -7,12 +7,15 @@ from torch import Tensor
 from headrace.formats.blocks import BF16
 from headrace.kernels.gpu import split
 from headrace.kernels.gpu.compiler import CudaKernel
-from headrace.kernels.gpu.dense import CardDense, PromptDense
-from headrace.kernels.operands import Activation, Mixture, Residual, Rows
+from headrace.kernels.gpu.dense import CardDense, DecodeDense, PromptDense
+from headrace.kernels.gpu.launcher import Argument
+from headrace.kernels.gpu.tiles import matvec_shape
+from headrace.kernels.operands import Activation, Matrix, Mixture, Residual, Rows
 from headrace.kernels.reference.dense import Rounding
 from headrace.kernels.reference.residual import Mixer, Streams
 
 ADD = CudaKernel("rows.cu", "add")
+ADD_PRODUCT = CudaKernel("matvec.cu", "add_product")
 NORM = CudaKernel("rows.cu", "norm")
 REMEMBER = CudaKernel("rows.cu", "remember")
 JOIN_PREVIOUS = CudaKernel("rows.cu", "join_previous")
@@ -29,15 +32,19 @@ def _threads(width: int) -> int:
     return min(640, 32 * triton.cdiv(width, 128))
 
 
+def _own_or_common(weights: Tensor | float) -> tuple[Tensor | None, float]:
+    return (weights, 1.0) if isinstance(weights, Tensor) else (None, float(weights))
+
+
+def _mixture_arguments(mixture: Mixture | None, gate: Tensor | None) -> tuple[Argument, ...]:
+    rows, weights = (None, None) if mixture is None else (mixture.rows, mixture.weights)
+    return rows, weights, gate, 0 if gate is None else gate.stride(0)
+
+
 class CardStreams(Streams):
     def __init__(self, dense: CardDense, rounding: Rounding) -> None:
         super().__init__(dense, rounding)
-        self.launcher, self.scratch, self.books, self.project = (
-            dense.launcher,
-            dense.scratch,
-            dense.books,
-            dense.project,
-        )
+        self.launcher, self.scratch, self.books = dense.launcher, dense.scratch, dense.books
 
     def assign(self, residual: Residual, values: Tensor, scale: float = 1.0) -> None:
         self._add(residual, values, scale, None, None, keep=False)
@@ -62,14 +69,12 @@ class CardStreams(Streams):
         keep: bool,
     ) -> None:
         count, streams, width = residual.streams.shape
-        own, scale = (weights, 1.0) if isinstance(weights, Tensor) else (None, float(weights))
+        own, scale = _own_or_common(weights)
         self.launcher.cuda(
             ADD,
             (count,),
             _threads(width),
-            *(residual.streams, residual.inverse_rms, y, own),
-            *((None, None) if mixture is None else (mixture.rows, mixture.weights)),
-            *((None, 0) if gate is None else (gate, gate.stride(0))),
+            *(residual.streams, residual.inverse_rms, y, own, *_mixture_arguments(mixture, gate)),
             *(1 if y is None else y.numel() // (count * width), int(keep), scale, residual.epsilon),
             WIDTH=width,
             STREAMS=streams,
@@ -79,17 +84,16 @@ class CardStreams(Streams):
     def norm(self, residual: Residual, gamma: Tensor) -> Activation:
         count, streams, width = residual.streams.shape
         x = self._activation(count * streams, width)
-        args = (residual.streams, residual.inverse_rms, gamma, x.full, x.half, streams)
+        args = (residual.streams, gamma, x.full, x.half, streams, residual.epsilon)
         self.launcher.cuda(NORM, (count * streams,), _threads(width), *args, WIDTH=width)
         return x
 
     def mix(self, residual: Residual, mixer: Mixer) -> tuple[Activation, Tensor]:
         """A stream's RMS scales its part of the first product afterwards, so the normed streams are never stored."""
-        count, streams, width = residual.streams.shape
+        count, _, width = residual.streams.shape
         x, injection = self._activation(count, width), self.scratch.empty(count, mixer.down.rows - mixer.up.columns)
         with self.scratch.scope():
-            parts = self.project(residual.streams, mixer.down, streams, mixer.norm, self.rounding)
-            self._blend(parts, residual, mixer, x, injection)
+            self._mix(residual, mixer, x, injection)
         return x, injection
 
     def remember(self, tail: Tensor, rows: Rows, values: Tensor) -> None:
@@ -103,7 +107,7 @@ class CardStreams(Streams):
         self.launcher.cuda(JOIN_PREVIOUS, (count, len(out) // count), _threads(width), *args)
         return out
 
-    def _blend(self, parts: Tensor, residual: Residual, mixer: Mixer, x: Activation, injection: Tensor) -> None:
+    def _mix(self, residual: Residual, mixer: Mixer, x: Activation, injection: Tensor) -> None:
         raise NotImplementedError
 
     def _activation(self, count: int, width: int) -> Activation:
@@ -113,9 +117,10 @@ class CardStreams(Streams):
 class PromptStreams(CardStreams):
     dense: PromptDense
 
-    def _blend(self, parts: Tensor, residual: Residual, mixer: Mixer, x: Activation, injection: Tensor) -> None:
+    def _mix(self, residual: Residual, mixer: Mixer, x: Activation, injection: Tensor) -> None:
         count, streams, width = residual.streams.shape
         (up,), outputs, card = mixer.up.parts, mixer.down.rows, self.launcher.card
+        parts = self.dense.project(residual.streams, mixer.down, streams, mixer.norm, self.rounding)
         low = self.scratch.empty(count, 2, up.columns, dtype=torch.int16)
         sizes = {"STREAMS": streams, "RANK": up.columns, "NATIVE": card.has_bf16}
         args = (parts, residual.inverse_rms, low, injection if injection.numel() else parts)
@@ -138,15 +143,46 @@ class PromptStreams(CardStreams):
 
 
 class DecodeStreams(CardStreams):
-    def _blend(self, parts: Tensor, residual: Residual, mixer: Mixer, x: Activation, injection: Tensor) -> None:
+    """Many blocks add to a stream, so `inverse_rms` is not kept up: whatever reads a stream here measures it."""
+
+    dense: DecodeDense
+
+    def add_product(
+        self,
+        residual: Residual,
+        x: Tensor,
+        matrix: Matrix,
+        weights: Tensor | float,
+        mixture: Mixture | None = None,
+        gate: Tensor | None = None,
+    ) -> None:
+        (count, streams, width), (part,) = residual.streams.shape, matrix.parts
+        tiles, (own, scale) = triton.cdiv(width, 16), _own_or_common(weights)
+        shape = matvec_shape(self.launcher.card, (part.type,), part.columns, tiles)
+        self.launcher.cuda(
+            ADD_PRODUCT,
+            (tiles, triton.cdiv(count, 8)),
+            shape.threads,
+            *(self.dense.narrowed(x), part.data, self.books[part.type], residual.streams, own),
+            *(*_mixture_arguments(mixture, gate), scale, count, width),
+            shared=shape.shared,
+            A=part.type.name,
+            COLUMNS=part.columns,
+            **shape.constants,
+            STREAMS=streams,
+            CHOICES=0 if mixture is None else mixture.rows.shape[1],
+        )
+
+    def _mix(self, residual: Residual, mixer: Mixer, x: Activation, injection: Tensor) -> None:
         count, streams, width = residual.streams.shape
-        (up,), warps = mixer.up.parts, 11
+        (up,), warps, squares = mixer.up.parts, 11, self.scratch.empty(count, streams)
+        parts = self.dense.project(residual.streams, mixer.down, streams, mixer.norm, squares)
         self.launcher.cuda(
             BLEND,
             (triton.cdiv(width, warps),),
             32 * warps,
-            *(parts, residual.streams, residual.inverse_rms, mixer.norm, up.data, self.books[up.type]),
-            *(x.full, x.half, injection, count, injection.shape[1]),
+            *(parts, residual.streams, squares, mixer.norm, up.data, self.books[up.type]),
+            *(x.full, x.half, injection, count, injection.shape[1], residual.epsilon),
             shared=4 * count * up.columns,
             F=up.type.name,
             WIDTH=width,

@@ -8,6 +8,7 @@ DEVICE float4 load_four(const u16* from) {
 }
 DEVICE void store_four(float* to, float4 v) { *(float4*)to = v; }
 DEVICE void store_four(u16* to, float4 v) { *(uint2*)to = {saturated_halves(v.x, v.y), saturated_halves(v.z, v.w)}; }
+DEVICE float squared(float4 v) { return v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w; }
 DEVICE float4 plus_scaled(float4 a, float scale, float4 b) {
   return {fmaf(scale, b.x, a.x), fmaf(scale, b.y, a.y), fmaf(scale, b.z, a.z), fmaf(scale, b.w, a.w)};
 }
@@ -40,7 +41,7 @@ __global__ void add(float* streams, float* inverse_rms, const float* y, const fl
     for (int s = 0; s < STREAMS; s++) {
       float4 v = plus_scaled(values[s], factors[s], plus_scaled(mixture, share, own[s]));
       store_four(streams + (token * STREAMS + s) * WIDTH + column, v);
-      squares[s] += v.x * v.x + v.y * v.y + v.z * v.z + v.w * v.w;
+      squares[s] += squared(v);
     }
   }
 #pragma unroll
@@ -57,11 +58,13 @@ __global__ void add(float* streams, float* inverse_rms, const float* y, const fl
 
 // Streams.norm, a block a stream.
 template <int WIDTH>
-__global__ void norm(const float* streams, const float* inverse_rms, const float* gamma, float* full, u16* half,
-                     int stream_count) {
+__global__ void norm(const float* streams, const float* gamma, float* full, u16* half, int stream_count, float epsilon) {
   wait_for_inputs();
   i64 at = (i64)blockIdx.x * WIDTH;
-  float scale = inverse_rms[blockIdx.x];
+  float squares = 0.0f;
+  for (int column = 4 * threadIdx.x; column < WIDTH; column += 4 * blockDim.x)
+    squares += squared(load_four(streams + at + column));
+  float scale = rsqrtf(block_sum(squares) / WIDTH + epsilon);
   for (int column = 4 * threadIdx.x; column < WIDTH; column += 4 * blockDim.x) {
     float4 v = load_four(streams + at + column), g = load_four(gamma + blockIdx.x % stream_count * WIDTH + column);
     v = {v.x * scale * g.x, v.y * scale * g.y, v.z * scale * g.z, v.w * scale * g.w};

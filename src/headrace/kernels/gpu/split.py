@@ -4,6 +4,9 @@ Weights come as BF16 bits in int16 tensors, with a remainder of their own unless
 Without NATIVE (sm_75, and Triton's interpreter) the same BF16 values are multiplied as float32.
 """
 
+# Triton takes no annotations on the tuples that it grows.
+# mypy: disable-error-code="assignment"
+
 import triton
 import triton.language as tl
 
@@ -16,6 +19,13 @@ def _round(x: tl.tensor, NATIVE: tl.constexpr) -> tl.tensor:
         bits = x.to(tl.int32, bitcast=True)
         out = tl.where(x == x, ((bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16).to(tl.float32, bitcast=True), x)
     return out
+
+
+@triton.jit
+def _split(x: tl.tensor, NATIVE: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Rounding by integers spares a slow conversion for each value. A NaN survives in the second term."""
+    high = (x.to(tl.int32, bitcast=True) + 0x8000 & -0x10000).to(tl.float32, bitcast=True)
+    return _round(high, NATIVE), _round(x - high, NATIVE)
 
 
 @triton.jit
@@ -59,35 +69,45 @@ def project(
 ) -> None:
     """out[token, part, row] = the sum over that part's COLUMNS of weights[row] * gamma (if SCALED) * x[token].
 
-    Programs that read the same inputs are neighbours, so that those leave the card's memory once.
+    Programs that read the same inputs are neighbours, so that those leave the card's memory once. TILE_ROWS is a
+    multiple of 16, and a tensor's size must be a power of two, so there is a sum for each of its bits.
     """
     tiles: tl.constexpr = (ROWS + TILE_ROWS - 1) // TILE_ROWS
     program = tl.program_id(0)
-    row = program % tiles * TILE_ROWS + tl.arange(0, TILE_ROWS)
+    first_row = program % tiles * TILE_ROWS
     part = program // tiles % PARTS
     token = program // (tiles * PARTS) * TILE_TOKENS + tl.arange(0, TILE_TOKENS)
     inputs = x + tl.minimum(token, tokens - 1)[:, None] * (PARTS * COLUMNS) + part * COLUMNS
-    starts = tl.minimum(row, ROWS - 1)[None, :] * (PARTS * COLUMNS) + part * COLUMNS
-    total = tl.zeros((TILE_TOKENS, TILE_ROWS), tl.float32)
+    rows, totals = (), ()
+    for bit in tl.static_range(4, 9):
+        if TILE_ROWS >> bit & 1:
+            rows += (first_row + TILE_ROWS % (1 << bit) + tl.arange(0, 1 << bit)[None, :],)
+            totals += (tl.zeros((TILE_TOKENS, 1 << bit), tl.float32),)
     for first in range(0, COLUMNS, TILE_COLUMNS):
         column = first + tl.arange(0, TILE_COLUMNS)
         inside = (column < COLUMNS) | (COLUMNS % TILE_COLUMNS == 0)
         values = tl.load(inputs + column[None, :], inside[None, :], 0.0)
         if SCALED:
             values *= tl.load(gamma + part * COLUMNS + column[None, :], inside[None, :], 0.0)
-        high, tile = _round(values, NATIVE), _load(weights, starts + column[:, None], inside[:, None], NATIVE)
-        low = _round(values - high.to(tl.float32), NATIVE)
-        total = _dot(high, tile, total)
-        if SPLIT_X:
-            total = _dot(low, tile, total)
-        if SPLIT_WEIGHTS:
-            total = _dot(high, _load(remainders, starts + column[:, None], inside[:, None], NATIVE), total)
-        if NATIVE:
-            # Triton 3.6 on sm_90 leaves the last product in flight while the next round overwrites its
-            # operand's registers. An empty use of the sum makes it wait.
-            total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, is_pure=False, pack=1)
-    inside = (token < tokens)[:, None] & (row < ROWS)[None, :]
-    tl.store(out + (token[:, None] * PARTS + part) * OUT_STRIDE + row[None, :], total, inside)
+        high, low = _split(values, NATIVE) if SPLIT_X else (_round(values, NATIVE), None)
+        sums = ()
+        for i in tl.static_range(len(rows)):
+            at = tl.minimum(rows[i], ROWS - 1) * (PARTS * COLUMNS) + part * COLUMNS + column[:, None]
+            tile = _load(weights, at, inside[:, None], NATIVE)
+            total = _dot(high, tile, totals[i])
+            if SPLIT_X:
+                total = _dot(low, tile, total)
+            if SPLIT_WEIGHTS:
+                total = _dot(high, _load(remainders, at, inside[:, None], NATIVE), total)
+            if NATIVE and i == len(rows) - 1:
+                # Triton 3.6 on sm_90 leaves the last product in flight while the next round overwrites its
+                # operand's registers. An empty use of the sum makes it wait.
+                total = tl.inline_asm_elementwise("", "=f,0", [total], tl.float32, is_pure=False, pack=1)
+            sums += (total,)
+        totals = sums
+    for i in tl.static_range(len(rows)):
+        inside = (token < tokens)[:, None] & (rows[i] < ROWS)
+        tl.store(out + (token[:, None] * PARTS + part) * OUT_STRIDE + rows[i], totals[i], inside)
 
 
 @triton.jit

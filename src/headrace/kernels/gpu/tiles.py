@@ -12,7 +12,8 @@ STEP = 128  # columns
 MAX_MATVEC_WARPS = 12
 USUAL_TURNS = 2  # a warp's start costs half a slice
 WANTED_WARPS = 24  # for each processor, from one launch
-RESIDENT_WARPS = 40  # which caps their registers, so that one block's loads overlap another's decoding
+RESIDENT_WARPS = 32  # which caps their registers, so that one block's loads overlap another's decoding
+MAX_PROJECTED_ROWS = 336  # whose sums for 16 tokens fit in a warp's registers
 
 
 @dataclass(frozen=True)
@@ -70,3 +71,15 @@ def grouped_shape(card: Card, first: BlockType, second: BlockType) -> GroupedSha
         for warps, tokens in ((4, 128), (4, 64), (4, 32), (2, 32), (1, 32))
     )
     return next(shape for shape in shapes if shape.shared + 2048 <= card.shared_bytes)
+
+
+def project_tiles(card: Card, rows: int, parts: int, split_weights: bool) -> dict[str, int]:
+    """For `split.project`. On sm_90 a program takes many rows, so that an input is loaded and split few times."""
+    tile_rows, columns, warps = 64, 32, 4
+    if card.arch == 90:
+        count = max(-(-rows // MAX_PROJECTED_ROWS), 2 // parts)
+        tile_rows = 16 * -(-rows // (16 * count))
+        columns = 128 if tile_rows <= 64 else 32 if split_weights else 64
+        warps = 8 if count * parts >= 4 and tile_rows > 64 else 4  # a sub-chunk should fill the processors
+    sizes = {"TILE_TOKENS": 16 * warps, "TILE_ROWS": tile_rows, "TILE_COLUMNS": columns}
+    return sizes | {"num_warps": warps, "num_stages": 3}

@@ -51,6 +51,18 @@ class Streams:
         residual.streams.add_(total * (weights[:, :, None] if isinstance(weights, Tensor) else weights))
         self._measure(residual)
 
+    def add_product(
+        self,
+        residual: Residual,
+        x: Tensor,
+        matrix: Matrix,
+        weights: Tensor | float,
+        mixture: Mixture | None = None,
+        gate: Tensor | None = None,
+    ) -> None:
+        """`add`, with the product of x and the matrix for y."""
+        self.add(residual, self.dense.linear(x, matrix), weights, mixture, gate)
+
     def norm(self, residual: Residual, gamma: Tensor) -> Activation:
         """Each stream's RMS norm, [T * S, N]. gamma is [S, N]."""
         x = (residual.streams * residual.inverse_rms[:, :, None] * gamma).flatten(0, 1)
