@@ -40,7 +40,7 @@ def test_a_draft_rejected_at_any_position_leaves_no_trace(model, backend, sampli
     with engine_for(model, backend, spec=0) as engine:
         plain = generate(engine, PROMPT, 30, sampling, top_logprobs=3)
 
-    def propose(self, batch, meanwhile):
+    def propose(self, batch):
         """The true continuation, but for one token."""
         done = batch[0].history.length - len(PROMPT)
         self._batch, self._sources = batch, [batch[0].from_text]

@@ -62,11 +62,11 @@ def test_the_head_matches_its_equation_after_a_prompt_and_rejected_drafts(tmp_pa
             with reader.open(history, reader.next_loan(history, 38), (), False) as reading:
                 list(reading.layers(lambda *_: None))
         while history.seen < len(TOKENS) - 1:
-            decoder.draft([history], 3, lambda: None)
+            decoder.draft([history], 3)
             decoder.step([(history, [319, 319])], lambda: None)
         logits, draft = [], decoder._drafters[1]
         decoder._drafters[1] = lambda: logits.append(draft().cpu().numpy().copy())
-        (guesses,) = decoder.draft([history], 3, lambda: None)
+        (guesses,) = decoder.draft([history], 3)
     assert guesses == expected.argmax(1).tolist()
     assert divergence(expected, np.concatenate(logits)).max() < (1e-8 if backend == "float32" else 2e-3)
 

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from headrace.engine.forward import Forward
+from headrace.engine.forward import Forward, Upkeep
 from headrace.engine.machine import Machine
 from headrace.engine.resident import ROW_WORDS
 from headrace.engine.sequence import History
@@ -32,6 +32,11 @@ class Sampled:
         return self.all_logits[self.first_row + index]
 
 
+def _replayed(graphs: Graphs, result: Tensor, after_first: Callable[[], None]) -> Tensor:
+    graphs.replay(after_first)
+    return result
+
+
 class Decoder:
     def __init__(self, machine: Machine, forward: Forward | None = None) -> None:
         self.machine, self.ops, resident = machine, machine.decode_ops, machine.resident
@@ -49,6 +54,7 @@ class Decoder:
         self._drafters: dict[int, Callable[[], Tensor]] = {
             count: partial(self.forward.draft, count) for count in range(1, choices.settings.parallel + 1)
         }
+        self._upkeeps: dict[int, Upkeep] = {}  # those that are graphs of their own
         self._runs: list[tuple[History, slice]] = []
         self.uses_graphs = machine.steps_without_host and choices.device.type == "cuda"
         if self.uses_graphs:
@@ -61,7 +67,8 @@ class Decoder:
     def _captured_step(self, count: int) -> Callable[[], Tensor]:
         """The card starts on the layers before the n-gram embedding while the host reads its rows.
 
-        A graph takes the longer to launch the larger it is, so a short one covers the launch of the last.
+        A graph takes the longer to launch the larger it is, so a short one covers the launch of the last. The host does
+        not wait for the upkeep, which runs while it prepares the next step.
         """
         first = next((index for index, layer in enumerate(self.machine.network.layers) if layer.ngram), 1)
 
@@ -71,14 +78,19 @@ class Decoder:
             if index == first:
                 self._upload(count)
 
-        with Graphs() as graphs, self.ops.scratch.scope():
-            logits = self._step(count, before_layer)
-        return partial(graphs.replay, logits, self._read_ngrams)
+        with self.ops.scratch.scope():
+            with Graphs() as graphs:
+                logits, upkeep = self._until_sampled(count, before_layer)
+            if upkeep is not None:
+                with Graphs() as later:
+                    upkeep()
+                self._upkeeps[count] = later.replay
+        return partial(_replayed, graphs, logits, self._read_ngrams)
 
     def _captured_draft(self, count: int) -> Callable[[], Tensor]:
         with Graphs() as graphs, self.ops.scratch.scope():
             logits = self.forward.draft(count)
-        return partial(graphs.replay, logits, lambda: None)
+        return partial(_replayed, graphs, logits, lambda: None)
 
     def _read_ngrams(self) -> None:
         table, size = self.machine.network.ngram_table, self.machine.network.ngram_bytes
@@ -96,10 +108,16 @@ class Decoder:
     def _download(self) -> None:
         self.ops.dense.move(self._outputs, self.machine.resident.outputs.flatten())
 
-    def _step(self, count: int, before_layer: Callable[[int], None] = lambda index: None) -> Tensor:
+    def _until_sampled(self, count: int, before_layer: Callable[[int], None]) -> tuple[Tensor, Upkeep | None]:
         self._upload(count)
-        logits = self.forward.step(count, before_layer)
+        results = self.forward.step(count, before_layer)
         self._download()
+        return results
+
+    def _step(self, count: int) -> Tensor:
+        logits, upkeep = self._until_sampled(count, lambda index: None)
+        if upkeep is not None:
+            upkeep()
         return logits
 
     def first(self, history: History, residual: Residual) -> Sampled:
@@ -142,13 +160,15 @@ class Decoder:
         with self.machine.lane.stepping(), self.ops.scratch.scope():
             logits = self._steps[count]()
             meanwhile()
+        if count in self._upkeeps:
+            self._upkeeps[count]()
         return logits
 
     def chosen(self) -> Tensor:
         """[layers, K] on the host: the experts of the last step's first row."""
         return self.machine.resident.chosen[: len(self.machine.network.layers), 0].cpu()
 
-    def draft(self, histories: Sequence[History], depth: int, meanwhile: Callable[[], None]) -> list[list[int]]:
+    def draft(self, histories: Sequence[History], depth: int) -> list[list[int]]:
         """The MTP head's guesses at the tokens after each history's next one."""
         for row, history in enumerate(histories):
             self.machine.context.grow(history.slot, history.seen + depth)
@@ -161,5 +181,4 @@ class Decoder:
                 with self.ops.scratch.scope():
                     self._drafters[len(histories)]()
                 self.ops.dense.move(guesses, tokens)
-            meanwhile()
         return self._guesses[:depth, : len(histories)].T.tolist()

@@ -1,6 +1,6 @@
 """Chooses each sequence's drafts for a step, from repeated text or from the MTP head."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import takewhile
 
 from headrace.engine.decoder import Decoder
@@ -18,7 +18,7 @@ class Drafter:
         self._used_mtp = False
         self._batch: Sequence[Generation] = ()
 
-    def propose(self, batch: Sequence[Generation], meanwhile: Callable[[], None]) -> list[list[int]]:
+    def propose(self, batch: Sequence[Generation]) -> list[list[int]]:
         if batch != self._batch:
             self._text_cost.restart()
             self._mtp_cost.restart()
@@ -42,9 +42,7 @@ class Drafter:
         self._used_mtp = bool(depths)
         if depths:
             room = min(choices.context - batch[row].history.length for row in depths)
-            guesses = self.decoder.draft(
-                [batch[row].history for row in depths], min(max(depths.values()), room), meanwhile
-            )
+            guesses = self.decoder.draft([batch[row].history for row in depths], min(max(depths.values()), room))
             for (row, depth), guess in zip(depths.items(), guesses, strict=True):
                 drafts[row] = guess[:depth]
         # A stop token is never run, so that the state ends where the text does.

@@ -12,6 +12,8 @@ from headrace.kernels.ops import Ops
 from headrace.layers.layer import Layer
 from headrace.layers.step import Step
 
+Upkeep = Callable[[], None]  # keeps the accepted rows' state, which only later steps read
+
 
 class Forward:
     """Each method reads its rows from `resident.inputs`."""
@@ -23,8 +25,10 @@ class Forward:
         tokens, slots, positions = self.resident.inputs[:ROW_WORDS].view(3, -1)[:, :count]
         return Step(self.ops, Rows(slots, positions)), tokens
 
-    def step(self, count: int, before_layer: Callable[[int], None] = lambda index: None) -> Tensor:
-        """Run the rows, sample after each, and keep those accepted. Returns the logits."""
+    def step(
+        self, count: int, before_layer: Callable[[int], None] = lambda index: None
+    ) -> tuple[Tensor, Upkeep | None]:
+        """Run the rows, and sample after each. Returns the logits, and what is left to do in the same scope."""
         network, (step, tokens) = self.network, self._begin(count)
         ngrams = None
         if (table := network.ngram_table) is not None:
@@ -41,12 +45,14 @@ class Forward:
     def _enter(self, step: Step, tokens: Tensor, residual: Residual) -> None:
         self.network.embedding(step, tokens, residual)
 
-    def _leave(self, step: Step, tokens: Tensor, residual: Residual) -> Tensor:
-        logits = self.sample(residual)
-        self.commit(step)
-        if self.network.mtp is not None:
-            self.network.mtp.follow(step, tokens, residual)
-        return logits
+    def _leave(self, step: Step, tokens: Tensor, residual: Residual) -> tuple[Tensor, Upkeep | None]:
+        def upkeep() -> None:
+            self.commit(step)
+            if mtp is not None:
+                mtp.follow(step, tokens, residual)
+
+        mtp = self.network.mtp
+        return self.sample(residual), upkeep if mtp or (step.commits and len(step.rows) > 1) else None
 
     def commit(self, step: Step) -> None:
         """Keep the rows that `resident.outputs` marks as accepted."""

@@ -39,7 +39,7 @@ def overhead_bytes(choices: Choices) -> int:
     """What a process takes on the card outside its arena: the driver's context, code, cuBLAS and graphs."""
     assert choices.card is not None
     graphs = choices.step_rows + choices.settings.parallel
-    return (560 + 3 * choices.card.processors + 8 * graphs) * MIB + FLOAT32_TEMPORARIES * (not choices.fused)
+    return (560 + 3 * choices.card.processors + 14 * graphs) * MIB + FLOAT32_TEMPORARIES * (not choices.fused)
 
 
 class Plan:

@@ -48,7 +48,8 @@ class Rehearsal:
         forward = Forward(self.resident, ops, self)
         for count in {1, self.choices.step_rows}:
             with ops.scratch.scope():
-                forward.step(count)
+                if upkeep := forward.step(count)[1]:
+                    upkeep()
         if self.network.mtp is not None:
             forward.draft(self.choices.settings.parallel)
         for words in (1, 4):

@@ -187,7 +187,7 @@ class Scheduler:
         if not batch:
             return
         began = time.perf_counter()
-        drafts = self.drafter.propose(batch, self.flush)
+        drafts = self.drafter.propose(batch)
         results = self.decoder.step([(g.history, own) for g, own in zip(batch, drafts, strict=True)], self.flush)
         self.drafter.observe(drafts, [len(result.tokens) - 1 for result in results], time.perf_counter() - began)
         for generation, sampled in zip(batch, results, strict=True):

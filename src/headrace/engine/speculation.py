@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 SHORTEST_MATCH, LONGEST_MATCH = 4, 12
 PROBE_STEPS = 16  # between steps that try another number of drafts
-IDLE_PROBE_STEPS = 64  # between single drafts, while drafting does not pay
+IDLE_PROBE_STEPS = 128  # between single drafts, while drafting does not pay
 MEMORY = 0.98  # of acceptance, per drafted token
 
 

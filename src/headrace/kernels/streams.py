@@ -7,7 +7,6 @@ from contextlib import contextmanager
 
 import torch
 from cuda.bindings import driver
-from torch import Tensor
 
 from headrace.errors import HeadraceError
 from headrace.kernels.gpu.launcher import checked
@@ -97,12 +96,11 @@ class Graphs:
         self.__exit__()
         self.__enter__()
 
-    def replay(self, result: Tensor, after_first: Callable[[], None]) -> Tensor:
+    def replay(self, after_first: Callable[[], None] = lambda: None) -> None:
         self._graphs[0].replay()
         after_first()
         for graph in self._graphs[1:]:
             graph.replay()
-        return result
 
 
 class HostBuffer:

@@ -22,10 +22,10 @@ class _Half(Forward):
 
 
 class _Front(_Half):
-    def _leave(self, step: Step, tokens: Tensor, residual: Residual) -> Tensor:
+    def _leave(self, step: Step, tokens: Tensor, residual: Residual) -> tuple[Tensor, None]:
         move_residual(self.ops, self.mailbox[: len(tokens)], residual)
         self.steps[len(tokens)] = step
-        return residual.streams
+        return residual.streams, None
 
 
 class _Back(_Half):
