@@ -44,3 +44,10 @@ def test_a_cost_from_a_slow_stretch_is_measured_again():
 )
 def test_drafts_follow_the_latest_of_the_longest_matches(text, expected):
     assert bytes(repeated(np.array(list(text.encode()), np.int32), 3)) == expected.encode()
+
+
+def test_the_slow_step_after_a_prompt_does_not_move_the_cost():
+    cost = DraftCost()
+    for drafts, seconds in (3, 50.0), (3, 1.9), (0, 1.0), (2, 1.6):
+        cost.observe(drafts, seconds)
+    assert cost.slope == pytest.approx(0.3)

@@ -9,11 +9,15 @@ from headrace.engine.speculation import Acceptance, DraftCost, repeated
 
 
 class Drafter:
-    """The two sources are costed apart, since the MTP head takes time of its own."""
+    """The two sources are costed apart, since the MTP head takes time of its own.
+
+    Its acceptance is learnt over all requests. That of repeated text depends on the task, so each has its own.
+    """
 
     def __init__(self, decoder: Decoder) -> None:
         self.decoder, self.machine = decoder, decoder.machine
         self._text_cost, self._mtp_cost = DraftCost(), DraftCost()
+        self._from_mtp = Acceptance()
         self._sources: list[Acceptance] = []
         self._used_mtp = False
         self._batch: Sequence[Generation] = ()
@@ -31,13 +35,11 @@ class Drafter:
             )
             most *= generation.request.constraint is None  # a grammar's mask is known for one token only
             found = repeated(history.tokens, most) if most > 0 else []
-            drafts.append(found[: self._text_cost.best(generation.from_text, len(found))])
-            self._sources.append(generation.from_text if drafts[-1] else generation.from_mtp)
-            if (
-                not drafts[-1]
-                and self.machine.network.mtp
-                and (depth := self._mtp_cost.best(generation.from_mtp, most))
-            ):
+            least = int(most > 0 and not generation.drafted)  # every request gets a try
+            drafts.append(found[: max(least, self._text_cost.best(generation.from_text, len(found)))])
+            self._sources.append(generation.from_text if drafts[-1] else self._from_mtp)
+            asks_mtp = self.machine.network.mtp is not None and not drafts[-1]
+            if asks_mtp and (depth := max(least, self._mtp_cost.best(self._from_mtp, most))):
                 depths[row] = depth
         self._used_mtp = bool(depths)
         if depths:

@@ -23,7 +23,7 @@ class Efficiency:
 
 # From the stand-in on an H100.
 ON_CARD = Efficiency(
-    dense=0.7, experts=0.3, attention=0.1, residual_trips=25, decode=0.5, layer_s=40e-6, pass_layer_s=1.7e-3
+    dense=0.7, experts=0.3, attention=0.1, residual_trips=25, decode=0.5, layer_s=30e-6, pass_layer_s=1.7e-3
 )
 # From Granite on one AVX-512 core, where the C kernels outrun the PyTorch product that is measured.
 ON_CPU = Efficiency(dense=1.7, experts=1.7, attention=1.7, residual_trips=0, decode=0.7, layer_s=200e-6)

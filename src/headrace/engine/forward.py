@@ -47,9 +47,10 @@ class Forward:
 
     def _leave(self, step: Step, tokens: Tensor, residual: Residual) -> tuple[Tensor, Upkeep | None]:
         def upkeep() -> None:
-            self.commit(step)
+            committed = self.ops.beside(lambda: self.commit(step))
             if mtp is not None:
                 mtp.follow(step, tokens, residual)
+            committed()
 
         mtp = self.network.mtp
         return self.sample(residual), upkeep if mtp or (step.commits and len(step.rows) > 1) else None

@@ -41,7 +41,6 @@ class Generation:
     accepted: int = 0
     started_at: float = field(default_factory=time.perf_counter)
     first_token_at: float | None = None
-    from_mtp: Acceptance = field(default_factory=Acceptance)
     from_text: Acceptance = field(default_factory=Acceptance)
 
     def cancel(self) -> None:

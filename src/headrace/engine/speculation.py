@@ -13,11 +13,11 @@ MEMORY = 0.98  # of acceptance, per drafted token
 
 @dataclass
 class Acceptance:
-    """How often one source's draft is right for one sequence, given that those before it were."""
+    """How often one source's draft is right, given that those before it were."""
 
-    right: float = 1.4
-    tried: float = 2.0
-    idle_steps: int = IDLE_PROBE_STEPS - 1  # so that every sequence gets one try
+    right: float = 5.6
+    tried: float = 8.0
+    idle_steps: int = 0
 
     @property
     def rate(self) -> float:
@@ -40,17 +40,18 @@ class DraftCost:
     def __init__(self) -> None:
         self.slope, self.steps = 0.3, 0
         self._level: float | None = None
-        self._usual = 0.0
+        self._usual, self._is_settled = 0.0, False
 
     def restart(self) -> None:
-        """The work has changed, so the next step's time says nothing about drafts."""
-        self._level = None
+        """The work has changed. The next step may refill the cache, so only the one after it gives the new level."""
+        self._level, self._is_settled = None, False
 
     def observe(self, drafts: float, seconds: float) -> None:
         self.steps += 1
         factor = 1 + self.slope * drafts
         if self._level is None:
-            self._level, self._usual = seconds / factor, drafts
+            self._level = seconds / factor if self._is_settled else None
+            self._usual, self._is_settled = drafts, True
             return
         error = min(max(seconds / (self._level * factor) - 1, -0.5), 0.5)
         difference = drafts - self._usual
