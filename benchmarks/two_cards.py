@@ -32,6 +32,7 @@ from headrace.kernels.streams import HostBuffer
 from headrace.request import Finish, Request, Sampling, Token
 from headrace.settings import Settings
 from headrace.sizes import parse_size
+from headrace.system import available_ram
 
 ADD_EXPERT = CudaKernel(SOURCE, "add_expert")
 PARTS = ("prompts", "decode", "ablations", "long")
@@ -220,6 +221,7 @@ def main(argv=None, launcher=None):
 
     checkpoint, context = open_checkpoint(args.model), max(long + 1, short + args.steps + 16)
     settings = Settings(device=args.device, vram=args.vram[0], context=context, spec=0, expert_cache=args.expert_cache)
+    settings = replace(settings, cpu_share=0, ram=available_ram())  # as it is before the shared store takes its part
     with ExitStack() as stack:
         pair = start("pair", replace(settings, peer_device=args.device, peer_vram=args.vram[1], peer_share=args.share))
         alone = start("alone", settings) if set(args.parts) != {"ablations"} else None
