@@ -113,6 +113,7 @@ def test_plan_reads_no_weights(headrace, model, monkeypatch):
     plan = json.loads(headrace("plan", model, "--device", "cpu", "--expert-cache", "100K", "--json").stdout)
     assert plan["cache_bytes"] == 100 << 10 and 0 < plan["cached_share"] < 1
     assert [row["prompt"] for row in plan["speeds"]] == [256]
+    assert plan["prefix_cache_bytes"] > 0  # as the server's
     assert "decode, tok/s" in headrace("plan", model).stdout
 
 

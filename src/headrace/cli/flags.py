@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -123,6 +123,9 @@ def settings_flags(
     ] = None,
 ) -> Settings:
     return Settings(**{name: value for name, value in locals().items() if value is not None})
+
+
+serving_flags = partial(settings_flags, parallel=2, prefix_cache=CONVERSATION_CACHE)  # type: ignore[arg-type]
 
 
 def sampling_flags(

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
-from headrace.cli.flags import AsJson, ModelName, settings_flags, with_flags
+from headrace.cli.flags import AsJson, ModelName, serving_flags, with_flags
 from headrace.settings import DEFAULT_MODEL, Settings
 from headrace.sizes import format_size
 
@@ -15,11 +15,11 @@ PROMPT_LENGTHS = (512, 2048, 8192, 32768)
 OWN_FIGURES, SUMMED_FIGURES = ("card", "cache", "host", "prefix_cache"), ("dense", "expert", "pinned", "disk")
 
 
-@with_flags(settings=settings_flags)
+@with_flags(settings=serving_flags)
 def plan(model: ModelName = DEFAULT_MODEL, as_json: AsJson = False, *, settings: Settings) -> None:
     """Show where a model would go, and how fast it should run.
 
-    Only its headers are read, so nothing is loaded or downloaded.
+    Only its headers are read, so nothing is loaded or downloaded. The defaults are those of serve.
     """
     from headrace.api import open_model
     from headrace.engine.plan import make_plan

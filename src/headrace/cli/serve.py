@@ -3,12 +3,11 @@
 import logging
 import sys
 from dataclasses import replace
-from functools import partial
 from typing import Annotated, Any
 
 from typer import Option
 
-from headrace.cli.flags import CONVERSATION_CACHE, ModelName, Timing, sampling_flags, settings_flags, with_flags
+from headrace.cli.flags import ModelName, Timing, sampling_flags, serving_flags, with_flags
 from headrace.request import Sampling
 from headrace.server.options import DEFAULT_HOST, DEFAULT_PORT, ServerOptions
 from headrace.settings import DEFAULT_MODEL, Settings
@@ -26,12 +25,7 @@ def server_flags(
     )
 
 
-@with_flags(
-    options=server_flags,
-    sampling=sampling_flags,
-    settings=partial(settings_flags, parallel=2, prefix_cache=CONVERSATION_CACHE),  # type: ignore[arg-type]
-    timing=Timing,
-)
+@with_flags(options=server_flags, sampling=sampling_flags, settings=serving_flags, timing=Timing)
 def serve(
     model: ModelName = DEFAULT_MODEL,
     *,
