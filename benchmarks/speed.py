@@ -17,7 +17,7 @@ import standin
 
 PROMPTS = "512:1,3400:1,8192:512,32768:1"
 LAYERS = {"iq2_xs": 48, "q4_k_xl": 24}
-LLAMA = "-ngl all -fit off -fa on -np 1 -c 34816 -t 16 --cache-ram 0"
+LLAMA = "-ngl all -fit off -fa on -np 1 -c 34816 -t 16 --cache-ram 0 --port 8080"
 
 
 @dataclass(frozen=True)
