@@ -40,7 +40,6 @@ RACES = {
     "resident-wrong-drafts": Race("--mtp {folder}/drafts/0.gguf"),
     "12GiB-wrong-drafts": Race("--vram 12GiB --mtp {folder}/drafts/0.gguf", "512:1,3400:1,8192:512", repeat=3),
     "resident-unsplit": Race("--split-activations off", PROMPTS, repeat=3),
-    "12GiB-unsplit": Race("--vram 12GiB --split-activations off", PROMPTS, repeat=3),
     "resident-four": Race("--parallel 4", "512:512,8192:512", clients=4),
     "12GiB-100K": Race("--vram 12GiB", f"{PROMPTS},100000:512", context=102400),
     "24GiB-262K": Race("--vram 24GiB", "262000:64", context=262144),
