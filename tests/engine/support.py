@@ -1,5 +1,6 @@
 import json
 import queue
+import threading
 from contextlib import closing
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import torch
 
 from headrace.engine.engine import Engine
 from headrace.formats.open import open_checkpoint
-from headrace.request import Finish, Request, Sampling, Token
+from headrace.request import Finish, Progress, Request, Sampling, Token
 from headrace.settings import Settings
 from tests.conformance.check import divergence as divergence
 
@@ -67,3 +68,24 @@ class Reply:
 
 def generate(engine, prompt, *args, **fields):
     return Reply(engine, prompt, *args, **fields).wait()
+
+
+def decode_beside_a_prompt(engine, short, long):
+    """The short prompt's tokens until the long one is read, and how many of them came while it was."""
+    events, ended = [], threading.Event()
+
+    def on_long(event):
+        events.append(("long", event))
+        if isinstance(event, Finish):
+            ended.set()
+
+    def on_short(event):
+        events.append(("short", event))
+        if len(events) == 3:
+            engine.submit(Request(prompt=long, max_tokens=1), on_long)
+
+    job = engine.submit(Request(prompt=short, max_tokens=900, sampling=GREEDY), on_short)
+    assert ended.wait(300)
+    job.cancel()
+    began, read = (i for i, (who, event) in enumerate(events) if who == "long" and isinstance(event, Progress))
+    return [event.id for who, event in events[:read] if who == "short" and isinstance(event, Token)], read - began - 1

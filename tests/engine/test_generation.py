@@ -1,14 +1,21 @@
 """What a request gives must not depend on drafts, neighbours, earlier requests or where its memory lies."""
 
-import threading
-
 import numpy as np
 import pytest
 
 from headrace.engine import drafting
 from headrace.errors import ContextOverflowError, HeadraceError
-from headrace.request import Finish, Progress, Request, Sampling, Token
-from tests.engine.support import GREEDY, ON_CARD, Reply, divergence, engine_for, generate, logits_of, random_tokens
+from headrace.request import Sampling
+from tests.engine.support import (
+    ON_CARD,
+    Reply,
+    decode_beside_a_prompt,
+    divergence,
+    engine_for,
+    generate,
+    logits_of,
+    random_tokens,
+)
 from tests.tiny import Flash, flash_contents, write_flash, write_gguf
 
 BACKENDS = pytest.mark.parametrize("backend", ["native", ON_CARD])
@@ -92,24 +99,8 @@ def test_requests_in_a_batch_get_what_they_get_alone(model, backend, spec):
 def test_a_long_prompt_yields_to_a_request_that_is_decoding(model, backend, reading_s, monkeypatch):
     monkeypatch.setattr("headrace.engine.scheduler.READING_S", reading_s)
     with engine_for(model, backend, spec=0, parallel=2, chunk=512, expert_cache=300_000) as engine:
-        events, ended = [], threading.Event()
-
-        def on_long(event):
-            events.append(("long", event))
-            if isinstance(event, Finish):
-                ended.set()
-
-        def on_short(event):
-            events.append(("short", event))
-            if len(events) == 3:
-                engine.submit(Request(prompt=random_tokens(500, 1), max_tokens=1), on_long)
-
-        short = engine.submit(Request(prompt=PROMPT, max_tokens=900, sampling=GREEDY), on_short)
-        assert ended.wait(300)
-        short.cancel()
-        began, read = (i for i, (who, event) in enumerate(events) if who == "long" and isinstance(event, Progress))
-        assert (read - began > 3) == (reading_s == 0)  # a token after each of the four layers
-        tokens = [event.id for who, event in events[:read] if who == "short" and isinstance(event, Token)]
+        tokens, meanwhile = decode_beside_a_prompt(engine, PROMPT, random_tokens(500, 1))
+        assert (meanwhile > 2) == (reading_s == 0)  # a token after each of the four layers
         assert tokens == generate(engine, PROMPT, len(tokens)).tokens
 
 

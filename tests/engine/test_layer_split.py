@@ -1,6 +1,7 @@
 """Both stages on one device: the CPU, a card, or the emulator in its place."""
 
 from contextlib import closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,7 +17,7 @@ from headrace.kernels.gpu.launcher import Card, Rehearsal
 from headrace.request import Progress
 from headrace.settings import Settings
 from tests import tiny
-from tests.engine.support import ON_CARD, Reply, engine_for, generate, random_tokens
+from tests.engine.support import ON_CARD, Reply, decode_beside_a_prompt, engine_for, generate, random_tokens
 from tests.engine.test_two_lanes import SMALL, alone, both_paths
 
 BACKENDS = ["native", ON_CARD]
@@ -90,6 +91,17 @@ def test_a_long_prompt_is_pipelined_while_another_request_drafts(model, backend,
         assert "layers 0 to 1:" in engine.plan.summary() and "layers 2 to 3:" in engine.plan.summary()
     assert len(lanes) == 2 and all(lane.link_bytes and lane.dense_bytes and lane.lookups for lane in lanes)
     assert set(placement[:2].flat) == {0, 2} and set(placement[2:].flat) == {0, 1}
+
+
+@pytest.mark.parametrize("slow_stage", [0, 1])
+def test_the_time_of_either_card_counts_until_the_next_step(model, slow_stage, monkeypatch):
+    """The clock moves only when the host waits for the slow card."""
+    waits = []
+    monkeypatch.setattr("headrace.engine.scheduler.READING_S", 1)
+    monkeypatch.setattr("headrace.engine.scheduler.time", SimpleNamespace(perf_counter=lambda: len(waits)))
+    with split_for(model, parallel=2, spec=0, chunk=512) as engine:
+        monkeypatch.setattr(engine.machine.stages[slow_stage].stream, "synchronize", lambda: waits.append(None))
+        assert decode_beside_a_prompt(engine, random_tokens(9), random_tokens(100, 1))[1] == 4  # one for each layer
 
 
 def test_the_primary_takes_a_pass_in_parts_when_it_has_less_room(model, monkeypatch):

@@ -67,8 +67,7 @@ class Engine:
             if self.plan.choices.device.type == "cuda" and self.plan.choices.fused:
                 self._warm_up()
             self.machine.settle()
-            for stage in self.machine.stages:
-                stage.stream.synchronize()
+            self.machine.synchronize()
         self._thread = threading.Thread(target=self._work, name="engine", daemon=True)
         self._thread.start()
 

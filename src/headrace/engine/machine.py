@@ -137,6 +137,10 @@ class Machine:
             with stage.stream.current():
                 stage.lane.settle()
 
+    def synchronize(self) -> None:
+        for stage in self.stages:
+            stage.stream.synchronize()
+
     def clear(self, slot: int) -> None:
         for stage in self.stages:
             with stage.stream.current():

@@ -50,6 +50,10 @@ class Scheduler:
     def has_work(self) -> bool:
         return bool(self.waiting or self.running)
 
+    @property
+    def _is_decoding(self) -> bool:
+        return any(not generation.is_reading for generation in self.running)
+
     def turn(self) -> None:
         """Some layers of the current pass, then one decode step."""
         for generation in [*self.waiting, *self.running]:
@@ -126,11 +130,11 @@ class Scheduler:
         self._outbox.append((generation, Progress(history.seen, history.seen)))
 
     def _advance(self, generation: Generation, layers: Pass) -> None:
-        until, shared = time.perf_counter() + READING_S, any(not other.is_reading for other in self.running)
+        until = time.perf_counter() + READING_S
         try:
             next(layers)
-            while shared:
-                self.machine.stream.synchronize()
+            while self._is_decoding:
+                self.machine.synchronize()
                 if time.perf_counter() >= until:
                     break
                 next(layers)
@@ -160,9 +164,11 @@ class Scheduler:
             if position in snapshots:
                 self.prefixes.capture(snapshots[position], blocks, history.slot)
 
-        shared = any(not other.is_reading for other in self.running)
         try:
-            with self.reader.open(history, loan, cuts, shared) as reading, closing(reading.layers(reached)) as layers:
+            with (
+                self.reader.open(history, loan, cuts, shared=self._is_decoding) as reading,
+                closing(reading.layers(reached)) as layers,
+            ):
                 for _ in layers:
                     yield
                 self._outbox.append((generation, Progress(generation.cached_tokens, end)))
@@ -223,8 +229,7 @@ class Scheduler:
         """Raises if the card itself has failed."""
         if not isinstance(error, HeadraceError):
             log.error("A request failed.", exc_info=error)
-        for stage in self.machine.stages:
-            stage.stream.synchronize()
+        self.machine.synchronize()
         for generation in generations:
             self.finish(generation, "error", error)
 
