@@ -141,6 +141,11 @@ def read_into(path: Path, offset: int, buffers: list[memoryview]) -> None:
                 buffers[0] = buffers[0][done:]
 
 
+def cache_folder(name: str) -> Path:
+    """For what can be made again. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "headrace", name)
+
+
 def memory_file() -> tuple[BinaryIO, Path]:
     """An empty file in RAM, and a path that opens it for as long as the file object lives."""
     descriptor = os.memfd_create("headrace")

@@ -53,11 +53,11 @@ class Forward:
             committed()
 
         mtp = self.network.mtp
-        return self.sample(residual), upkeep if mtp or (step.commits and len(step.rows) > 1) else None
+        return self.sample(residual), upkeep if mtp or step.due_commits else None
 
     def commit(self, step: Step) -> None:
         """Keep the rows that `resident.outputs` marks as accepted."""
-        for commit in step.commits if len(step.rows) > 1 else ():
+        for commit in step.due_commits:
             commit(self.resident.outputs[1, : len(step.rows)])
 
     def sample(self, residual: Residual) -> Tensor:

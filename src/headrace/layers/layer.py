@@ -59,4 +59,4 @@ class Layer:
         if shared is None or self.moe.shared is None:
             step.ops.streams.add(residual, None, routed.weights, mixture)
         else:
-            step.ops.streams.add_product(residual, shared, self.moe.shared[1], routed.weights, mixture, routed.gate)
+            step.ops.streams.add_product(residual, shared, self.moe.shared.down, routed.weights, mixture, routed.gate)

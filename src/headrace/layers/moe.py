@@ -1,14 +1,22 @@
 """The dense parts of a mixture of experts: the router and the shared expert. Lanes compute the routed ones."""
 
+from dataclasses import dataclass
+
 from torch import Tensor
 
 from headrace.errors import ModelFileError
 from headrace.experts.store import StoredExperts
-from headrace.kernels.operands import Activation, BlobLayout, Routing
+from headrace.kernels.operands import Activation, BlobLayout, Matrix, Routing
 from headrace.layers.loader import Loader
 from headrace.layers.step import Step
 
 MAX_EXPERTS, MAX_CHOICES = 2048, 32
+
+
+@dataclass(frozen=True)
+class SharedExpert:
+    gate_up: Matrix
+    down: Matrix
 
 
 class MixtureOfExperts:
@@ -25,7 +33,7 @@ class MixtureOfExperts:
         self.shared = None
         if shared:
             hidden = file.integer("expert_shared_feed_forward_length")
-            self.shared = (
+            self.shared = SharedExpert(
                 loader.matrix(width, {"ffn_gate_shexp": hidden, "ffn_up_shexp": hidden}),
                 loader.matrix(hidden, {"ffn_down_shexp": width}),
             )
@@ -42,7 +50,7 @@ class MixtureOfExperts:
         if self.shared is None:
             return None
         step.mark("shared expert")
-        return step.ops.dense.gated(x, self.shared[0])
+        return step.ops.dense.gated(x, self.shared.gate_up)
 
 
 def _stored_experts(loader: Loader, count: int) -> StoredExperts:

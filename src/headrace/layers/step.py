@@ -16,13 +16,18 @@ class Step:
 
     A block whose state cannot be rewound applies only each run's first row in a decode step, and appends a commit.
     That is called with int32 [T], 1 for each accepted row, once the drafts are verified. A decode step frees no
-    result before then. A step of one row calls no commit.
+    result before then.
     """
 
     ops: Ops
     rows: Rows
     commits: list[Callable[[Tensor], None]] = field(default_factory=list)
     mark: Callable[[str], None] = lambda phase: None  # tells the timeline that a phase begins
+
+    @property
+    def due_commits(self) -> list[Callable[[Tensor], None]]:
+        """A lone row has been applied already."""
+        return self.commits if len(self.rows) > 1 else []
 
 
 class Stateful(Protocol):

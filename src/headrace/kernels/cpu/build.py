@@ -17,7 +17,7 @@ import numpy as np
 from headrace.formats.blocks import BLOCK_TYPES, BlockType
 from headrace.formats.dequantize import codebook
 from headrace.kernels.operands import PAGE_TOKENS
-from headrace.system import processor_flags
+from headrace.system import cache_folder, processor_flags
 
 InstructionSet = Literal["avx512", "avx2", "portable"]
 
@@ -56,8 +56,7 @@ def built(instructions: InstructionSet, extra_flags: Sequence[str] = ()) -> Iter
     header = types_header()
     sources = [path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]"))]
     key = hashlib.sha256(repr((sources, header, flags, platform.machine(), platform.libc_ver())).encode()).hexdigest()
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser(), "headrace", "cpu")
-    cached = cache / f"{instructions}-{key[:24]}.so"
+    cached = cache_folder("cpu") / f"{instructions}-{key[:24]}.so"
     if _is_whole(cached):
         yield cached
         return

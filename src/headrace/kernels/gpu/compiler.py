@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import tempfile
 from dataclasses import asdict, dataclass
 from functools import cache
@@ -15,6 +14,7 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
 from headrace.errors import HeadraceError
+from headrace.system import cache_folder
 
 SOURCES = Path(__file__).parent
 LAUNCH_OPTIONS = ("num_warps", "num_stages", "maxnreg")
@@ -80,7 +80,7 @@ def _cached_cuda(variant: Variant, arch: int) -> Binary:
     """The cache is disposable: an entry that cannot be read or written is compiled again."""
     source = (SOURCES / variant.kernel.file).read_bytes()
     key = repr((source, _headers(), variant.instantiation, arch, nvrtc.nvrtcVersion()[1:]))
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "headrace", "kernels")
+    folder = cache_folder("kernels")
     path = folder / hashlib.sha256(key.encode()).hexdigest()
     try:
         head, _, image = path.read_bytes().partition(b"\n")
