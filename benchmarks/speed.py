@@ -2,13 +2,15 @@
 
     python benchmarks/speed.py /dev/shm/standin [--only NAME ...] [--llama-server PATH] > results.jsonl
 
-The stand-ins are written to the folder one at a time, and need 42 GB there.
+The stand-ins are written to the folder one at a time, and need 42 GB there. Each server's log is left there too.
 """
 
 import argparse
 import json
+import os
 import subprocess
 import sys
+import tempfile
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
@@ -17,6 +19,7 @@ import standin
 
 PROMPTS = "512:1,3400:1,8192:512,32768:1"
 LAYERS = {"iq2_xs": 48, "q4_k_xl": 24}
+KERNEL_CACHES = "XDG_CACHE_HOME", "TRITON_CACHE_DIR"
 LLAMA = "-ngl all -fit off -fa on -np 1 -c 34816 -t 16 --cache-ram 0 --port 8080"
 
 
@@ -28,18 +31,22 @@ class Race:
     clients: int = 1
     context: int = 34816
     mix: str = "iq2_xs"
+    warmup: str = "600:8,4096:128"
+    cold: bool = False  # with no compiled kernels
 
 
 RACES = {
+    "12GiB-first-start": Race("--vram 12GiB", "512:1", warmup="34120:512", cold=True),  # 98% of the context
     "12GiB": Race("--vram 12GiB", PROMPTS, repeat=3),
     "24GiB": Race("--vram 24GiB", PROMPTS),
     "resident": Race("", PROMPTS, repeat=3),
+    "resident-unsplit": Race("--split-activations off", PROMPTS, repeat=3),
     "12GiB-mtp": Race("--vram 12GiB --mtp {folder}/drafts/0.7.gguf", PROMPTS, repeat=3),
     "24GiB-mtp": Race("--vram 24GiB --mtp {folder}/drafts/0.7.gguf"),
     "resident-mtp": Race("--mtp {folder}/drafts/0.7.gguf", repeat=3),
     "resident-wrong-drafts": Race("--mtp {folder}/drafts/0.gguf"),
     "12GiB-wrong-drafts": Race("--vram 12GiB --mtp {folder}/drafts/0.gguf", "512:1,3400:1,8192:512", repeat=3),
-    "resident-unsplit": Race("--split-activations off", PROMPTS, repeat=3),
+    "resident-timing": Race("--timing", "32768:1", warmup="32768:1"),
     "resident-four": Race("--parallel 4", "512:512,8192:512", clients=4),
     "12GiB-100K": Race("--vram 12GiB", f"{PROMPTS},100000:512", context=102400),
     "24GiB-262K": Race("--vram 24GiB", "262000:64", context=262144),
@@ -78,11 +85,13 @@ def write_model(folder: Path, mix: str) -> Path:
 
 def run(name: str, race: Race, folder: Path, server: list[str]) -> bool:
     command = [sys.executable, str(Path(__file__).with_name("race.py")), "--log", str(folder / f"{name}.log")]
-    command += ["--cases", race.cases, "--repeat", str(race.repeat), "--clients", str(race.clients), "--", *server]
-    command += [flag.format(folder=folder) for flag in race.flags.split()]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-        for line in process.stdout or ():
-            print(json.dumps({"race": name} | json.loads(line)), file=sys.__stdout__, flush=True)
+    command += [f"--{option}={getattr(race, option)}" for option in ("warmup", "cases", "repeat", "clients")]
+    command += ["--", *server, *(flag.format(folder=folder) for flag in race.flags.split())]
+    with tempfile.TemporaryDirectory() as empty:
+        environment = os.environ | dict.fromkeys(KERNEL_CACHES if race.cold else (), empty)
+        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
+            for line in process.stdout or ():
+                print(json.dumps({"race": name} | json.loads(line)), file=sys.__stdout__, flush=True)
     return process.returncode == 0
 
 
