@@ -50,7 +50,7 @@ class Lane:
     def __init__(self, stream: Stream, pool: Tensor, layers: Sequence[StoredExperts]) -> None:
         self.stream, self.pool, self.layers = stream, pool, layers
         self.floor, self.ceiling = 0, len(pool)
-        self._maps: list[NDArray[np.uint8]] = []
+        self._maps: list[NDArray[np.uint8]] = []  # held, since the tables point into them
         self._tables: dict[int, Tensor] = {}
 
     @property
