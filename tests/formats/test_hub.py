@@ -1,6 +1,7 @@
 """Hugging Face names, against a small imitation of the hub on loopback."""
 
 import hashlib
+import itertools
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -104,6 +105,16 @@ def test_an_interrupted_download_resumes(hub):
     hub.sent, hub.breaks_at = [], 1 << 30
     assert open_checkpoint("owner/toy:UD-Q4_K_XL").tensor("w").read().tobytes() == WEIGHTS.tobytes()
     assert hub.sent[-1] == (LARGE, 3 << 20, len(hub.files[LARGE]) - (3 << 20))
+
+
+@pytest.mark.parametrize("is_terminal", [False, True])
+def test_progress_does_not_flood_a_log(hub, monkeypatch, capsys, is_terminal):
+    monkeypatch.setattr("tqdm.std.time", itertools.count().__next__)  # a second for each look at the clock
+    monkeypatch.setattr("sys.stderr.isatty", lambda: is_terminal)
+    monkeypatch.setattr(hub_module, "_PIECE_BYTES", 1 << 16)
+    open_checkpoint("owner/toy:UD-Q4_K_XL")
+    redraws = capsys.readouterr().err.count("00002-of-00002.gguf")
+    assert redraws > 60 if is_terminal else 2 <= redraws <= 4
 
 
 def test_a_damaged_download_is_not_kept(hub, tmp_path):

@@ -6,6 +6,7 @@ that library starts an interrupted file again from zero, and a shard can be 50 G
 
 import hashlib
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -78,7 +79,7 @@ class Repository:
             with partial.open("a+b") as file:
                 file.seek(0)
                 digest = hashlib.file_digest(file, "sha256")
-                with tqdm(desc=path.name, total=size, initial=file.tell(), unit="B", unit_scale=True) as bar:
+                with _progress_bar(path.name, file.tell(), size) as bar:
                     for piece in self._pieces(path, file.tell(), size):
                         file.write(piece)
                         digest.update(piece)
@@ -131,6 +132,11 @@ class Repository:
                 f"{self.repo} is not on this machine, and fetching it from Hugging Face failed: {reason}\n"
                 "Check the name and the connection, and run the command again: a download resumes where it stopped"
             ) from error
+
+
+def _progress_bar(name: str, done: int, total: int) -> tqdm:
+    interval_s = 0.1 if sys.stderr and sys.stderr.isatty() else 60  # a log keeps every redraw
+    return tqdm(desc=name, initial=done, total=total, unit="B", unit_scale=True, mininterval=interval_s, miniters=1)
 
 
 def _bytes_present(blob: Path) -> int:
