@@ -53,7 +53,7 @@ def bench(
 
     from headrace.api import open_model
     from headrace.cli.loading import loaded
-    from headrace.engine.plan import context_of
+    from headrace.engine.choices import context_of
     from headrace.formats.tokenizer import default_sampling, load_tokenizer
     from headrace.models import vocab_size
     from headrace.request import check_tokens

@@ -12,8 +12,8 @@ from rich.progress import Progress
 
 from headrace.cli.flags import Timing
 from headrace.cli.outputs import check_writable
+from headrace.engine.choices import context_of
 from headrace.engine.engine import Engine
-from headrace.engine.plan import context_of
 from headrace.errors import ContextOverflowError, HeadraceError
 from headrace.formats.checkpoint import Checkpoint
 from headrace.models import vocab_size

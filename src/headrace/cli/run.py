@@ -47,7 +47,7 @@ def run(
     from headrace.api import Generation, encode_raw, open_model
     from headrace.chat.template import ChatTemplate
     from headrace.cli.loading import loaded
-    from headrace.engine.plan import context_of
+    from headrace.engine.choices import context_of
     from headrace.formats.tokenizer import default_sampling, load_tokenizer
 
     checkpoint = open_model(model)

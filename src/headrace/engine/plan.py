@@ -4,7 +4,7 @@ from functools import cache
 
 import torch
 
-from headrace.engine.choices import Choices, choose, context_of
+from headrace.engine.choices import Choices, choose
 from headrace.engine.context import PageLayout
 from headrace.engine.cpu_share import choose_cpu_share
 from headrace.engine.rehearsal import Rehearsal
@@ -23,8 +23,6 @@ from headrace.layers.ngram_table import TABLE
 from headrace.settings import Settings
 from headrace.sizes import format_size
 from headrace.system import anonymous_bytes, available_ram
-
-__all__ = ["Plan", "context_of", "make_plan"]
 
 MIB = 1 << 20
 DISPLAY_RESERVE = 768 * MIB  # of the free memory, left to the desktop when --vram is not given
