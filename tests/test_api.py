@@ -44,6 +44,14 @@ def test_only_the_template_makes_markers(model):
     assert model.encode("<|im_end|>") == [IM_END]
 
 
+def test_a_seed_from_numpy_is_the_same_seed(model):
+    def tokens(seed):
+        list(generation := model.generate("hello", max_tokens=8, sampling=Sampling(temperature=5, seed=seed)))
+        return generation.tokens
+
+    assert tokens(np.int64(7)) == tokens(7) != tokens(8)
+
+
 def test_closing_a_generation_or_its_model_cancels_it(path):
     endless = Sampling(temperature=0, logit_bias={ord("a"): 100})
     with headrace.load(path) as model:
@@ -71,6 +79,9 @@ def test_closing_a_generation_or_its_model_cancels_it(path):
         (lambda model: model.logits("x" * 513), ContextOverflowError, "513 tokens"),
         (lambda model: model.logits("hi", path="fast"), HeadraceError, "path is 'fast'"),
         (lambda model: model.logits("hi", last=0), HeadraceError, "last is 0"),
+        (lambda model: Sampling(top_k=0.9), HeadraceError, "top_k is 0.9, but must be a whole"),
+        (lambda model: Sampling(seed=0.5), HeadraceError, "seed is 0.5"),
+        (lambda model: Sampling(logit_bias={"7": 1.0}), HeadraceError, "a token in logit_bias is '7'"),
     ],
 )
 def test_mistakes(model, call, error, message):

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from numbers import Integral
 from typing import Literal, Protocol
 
 from headrace.errors import HeadraceError
@@ -51,6 +52,10 @@ class Sampling:
         for name, (low, high) in ranges.items():
             if not low <= (value := getattr(self, name)) <= high:
                 raise HeadraceError(f"{name} is {value}, but must be between {low} and {high}")
+        whole = [("top_k", self.top_k), ("seed", 0 if self.seed is None else self.seed)]
+        for name, value in whole + [("a token in logit_bias", token) for token in self.logit_bias]:
+            if not isinstance(value, Integral):
+                raise HeadraceError(f"{name} is {value!r}, but must be a whole number")
         if not all(math.isfinite(bias) for bias in self.logit_bias.values()):
             raise HeadraceError("logit_bias must hold finite numbers")
 

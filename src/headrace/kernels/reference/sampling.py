@@ -59,7 +59,7 @@ class SamplerState:
         log_min_p = math.log(sampling.min_p) if sampling.min_p else -math.inf
         filters = sampling.top_k if sampling.top_k < vocab else 0, sampling.top_p, log_min_p
         penalties = sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty
-        record = (divmod(seed % 2**64, 2**32), *filters, sampling.temperature, *penalties)
+        record = (divmod(int(seed) % 2**64, 2**32), *filters, sampling.temperature, *penalties)
         self.settings[slot].copy_(torch.from_numpy(np.array([record], SETTINGS).view(np.uint8)))
         self.bias[slot].copy_(torch.from_numpy(bias))
         self.counts[slot].zero_()
