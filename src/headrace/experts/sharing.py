@@ -30,7 +30,7 @@ from headrace.kernels.streams import Event, HostBuffer
 from headrace.system import usable_cores
 
 SHORT_TOKENS = 1024  # the longest pass that the CPU takes part in
-SWAP_STEPS, SWAP_BYTES = 4, 128 << 20  # a round of swaps: the fewest steps since the last, and the most that it brings
+SWAP_STEPS, SWAP_BYTES = 2, 128 << 20  # a round of swaps: the fewest steps since the last, and the most that it brings
 STALLED = "the CPU did not return its experts in time, so other work has probably taken it: retry, or use --cpu-share 0"
 
 
