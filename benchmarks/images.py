@@ -2,7 +2,7 @@
 
 Writes a random encoder of the real size to --folder, and serves the stand-in with it in this process. Three of the
 stand-in's unused tokens become the markers of an image. Run it again with --no-mmproj for the speeds without. Text is
-timed first, and all models' use counts are deleted before, so that both runs have the same experts cached.
+timed first, from a start with no use counts, so that both runs have the same experts cached.
 
     python -m benchmarks.images STANDIN.gguf --vram 12GiB
 """
@@ -11,8 +11,8 @@ import argparse
 import base64
 import gc
 import json
+import os
 import random
-import shutil
 import tempfile
 import threading
 import time
@@ -27,6 +27,7 @@ import PIL.Image
 from PIL import ImageDraw
 
 from benchmarks import race
+from benchmarks.caches import fresh_cache
 from headrace.engine.engine import Engine
 from headrace.formats.checkpoint import Checkpoint
 from headrace.formats.open import open_checkpoint
@@ -35,7 +36,6 @@ from headrace.server.app import Server
 from headrace.server.options import ServerOptions, base_url
 from headrace.settings import Settings
 from headrace.sizes import parse_size
-from headrace.system import cache_folder
 from tests.encoder import REAL_SHAPE, image_keys, saved, write_encoder
 
 FIRST_MARKER = 248053
@@ -110,10 +110,10 @@ def main() -> None:
     args = parser.parse_args()
     checkpoint = open_checkpoint(args.model)
     checkpoint = replace(checkpoint, metadata={**checkpoint.metadata, **image_keys(checkpoint.metadata, FIRST_MARKER)})
-    shutil.rmtree(cache_folder("uses"), ignore_errors=True)
     peaks = {"peak_gpu_mib": 0, "peak_host_mib": 0}
     threading.Thread(target=race.watch_memory, args=(peaks,), daemon=True).start()
-    with tempfile.TemporaryDirectory(dir=args.folder) as folder:
+    with tempfile.TemporaryDirectory(dir=args.folder) as folder, fresh_cache() as variables:
+        os.environ |= variables
         shape = REAL_SHAPE | {"out": checkpoint.integer("embedding_length")}
         mmproj = None if args.no_mmproj else write_encoder(Path(folder, "mmproj-F16.gguf"), **shape)
         settings = Settings(vram=args.vram, mtp=args.mtp, mmproj=mmproj, no_mmproj=args.no_mmproj)

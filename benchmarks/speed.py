@@ -3,29 +3,25 @@
     python benchmarks/speed.py /dev/shm/standin [--only NAME ...] [--llama-server PATH] > results.jsonl
 
 The stand-ins are written to the folder one at a time, and need 42 GB there. Each server's log is left there too.
-Each race deletes the experts' use counts that headrace has kept, for all models.
+Each race starts with no use counts.
 """
 
 import argparse
 import json
 import os
-import shutil
 import subprocess
 import sys
-import tempfile
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 import siblings
 import standin
-
-from headrace.system import cache_folder
+from caches import fresh_cache
 
 PROMPTS = "512:1,3400:1,8192:512,32768:1"
 LAYERS = {"iq2_xs": 48, "q4_k_xl": 24}
 SIBLING_LAYERS = {"gpt-oss": 20}  # of 36, so that it fits
-KERNEL_CACHES = "XDG_CACHE_HOME", "TRITON_CACHE_DIR"
 LLAMA = "-ngl all -fit off -fa on -np 1 -c 34816 -t 16 --cache-ram 0 --port 8080"
 
 
@@ -132,12 +128,12 @@ def run(name: str, race: Race, folder: Path, server: list[str]) -> bool:
     command += [f"--{option}={getattr(race, option)}" for option in ("warmup", "cases", "repeat", "clients")]
     command += ["--agent"] * race.agent + ["--grammar"] * race.grammar
     command += ["--", *server, *(flag.format(folder=folder) for flag in race.flags.split())]
-    shutil.rmtree(cache_folder("uses"), ignore_errors=True)  # or a race would start with the last one's experts
-    with tempfile.TemporaryDirectory() as empty:
-        environment = os.environ | dict.fromkeys(KERNEL_CACHES if race.cold else (), empty)
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as process:
-            for line in process.stdout or ():
-                print(json.dumps({"race": name} | json.loads(line)), file=sys.__stdout__, flush=True)
+    with (
+        fresh_cache(race.cold) as variables,
+        subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=os.environ | variables) as process,
+    ):
+        for line in process.stdout or ():
+            print(json.dumps({"race": name} | json.loads(line)), file=sys.__stdout__, flush=True)
     return process.returncode == 0
 
 
