@@ -10,10 +10,12 @@ from pathlib import Path
 import pytest
 import torch
 
+from headrace.device.streams import card_stream
 from headrace.engine.engine import Engine
 from headrace.engine.snapshots import KeptSnapshots
 from headrace.errors import HeadraceError
 from headrace.formats.open import open_checkpoint
+from headrace.runner.runner import ModelRunner
 from headrace.settings import Settings
 from tests.engine.support import ON_CARD, generate, random_tokens
 from tests.machines import this_machine, with_card
@@ -63,6 +65,28 @@ def test_a_conversation_goes_on_after_an_unload_and_a_failed_load_with_the_same_
         assert kept.nbytes == 0 and engine.status().prefix_cache_bytes == nbytes
         reply = go_on(engine, history)
     assert (reply.scored, reply.finish.cached_tokens) == (unbroken.scored, len(history) - 1)
+
+
+def test_a_load_that_fails_on_the_engines_thread_leaves_nothing_behind(model, monkeypatch):
+    def fail(runner, hardware):
+        threads.append(threading.current_thread())
+        raise HeadraceError("the card is full")
+
+    threads, (load, _, hardware) = [], loader(model)
+    monkeypatch.setattr(ModelRunner, "capture_passes", fail)
+    with pytest.raises(HeadraceError, match="full") as failure:
+        load()
+    assert hardware.pinner.nbytes == 0 and [thread.is_alive() for thread in threads] == [False], failure
+
+
+@pytest.mark.gpu
+def test_a_stream_is_used_again_only_once_it_is_dropped():
+    card = torch.device("cuda", 0)
+    streams = [card_stream(card) for _ in range(40)]
+    handles = {stream.cuda_stream for stream in streams}
+    assert len(handles) == 40
+    streams.clear()
+    assert card_stream(card).cuda_stream in handles and card_stream(card, urgent=True).priority == -1
 
 
 def test_a_smaller_cache_takes_the_worthiest_and_other_settings_take_none(model):

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from headrace.device.launcher import Card, CardLauncher, Launcher, checked
 from headrace.device.rates import Rates, measure_link, measure_rates
-from headrace.device.streams import Graphs, HostBuffer, Pinner, Stream
+from headrace.device.streams import Graphs, HostBuffer, Pinner, Stream, card_stream
 
 PIN_STEP = 256 << 20
 
@@ -55,8 +55,7 @@ class Hardware:
         return Card(arch, self.processors or real.processors, has_bf16=arch >= 80)
 
     def stream(self, device: torch.device, urgent: bool = False) -> Stream:
-        cuda = torch.cuda.Stream(device, -int(urgent)) if device.type == "cuda" else None
-        return Stream(device, cuda, self.pinner)
+        return Stream(device, card_stream(device, urgent) if device.type == "cuda" else None, self.pinner)
 
     def launcher(self, device: torch.device) -> Launcher:
         return CardLauncher(device, self.card(device), self.stream(device).cuda)

@@ -3,6 +3,8 @@
 import ctypes
 import threading
 import time
+import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
@@ -62,6 +64,32 @@ def _copy_with_gil() -> Callable[[int, int, int, int], int]:
     return ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * 4)(int(address))
 
 
+_idle_streams: dict[tuple[int, bool], list[int]] = defaultdict(list)  # by card and urgency
+
+
+def card_stream(device: torch.device, urgent: bool = False) -> torch.cuda.Stream:
+    """PyTorch would make 128 at once, which take 70 MiB of the card for good.
+
+    A stream is used again and never destroyed, since PyTorch's allocator may still refer to it.
+    """
+    torch.cuda.init()
+    idle = _idle_streams[device.index, urgent]
+    if idle:
+        handle = idle.pop()
+    else:
+        checked(driver.cuCtxPushCurrent(_primary_context(device)))
+        made = driver.cuStreamCreateWithPriority(driver.CUstream_flags.CU_STREAM_NON_BLOCKING, -int(urgent))
+        checked(driver.cuCtxPopCurrent())
+        handle = int(checked(made))
+    stream = torch.cuda.ExternalStream(handle, device)
+    weakref.finalize(stream, idle.append, handle)
+    return stream
+
+
+def _primary_context(device: torch.device) -> Any:
+    return checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device.index))))
+
+
 class Stream:
     """A queue of work on one device. `Hardware.stream` makes them."""
 
@@ -72,7 +100,7 @@ class Stream:
         self.cuda = cuda
         self.pinner = pinner
         if cuda is not None:
-            self._context = checked(driver.cuDevicePrimaryCtxRetain(checked(driver.cuDeviceGet(device.index))))
+            self._context = _primary_context(device)
 
     @contextmanager
     def current(self) -> Iterator[None]:

@@ -6,6 +6,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import closing, contextmanager, nullcontext
 from functools import partial
 from typing import Literal
@@ -75,12 +76,11 @@ class Engine:
         self._progress_at = time.monotonic()
         try:
             self._load(checkpoint, hardware, progress or (lambda stage, done, total: None))
+            self._start_thread()
         except (HeadraceError, torch.OutOfMemoryError, MemoryError) as error:  # the caller may try again
             _clear_frames(error)
             self._free()
             raise
-        self._thread = threading.Thread(target=self._work, name=THREAD_NAME, daemon=True)
-        self._thread.start()
 
     def _load(self, source: Checkpoint, hardware: Hardware, progress: Progress) -> None:
         config = self.plan.config
@@ -102,11 +102,32 @@ class Engine:
                     self._scheduler.prefixes.adopt(self._kept.snapshots)
                 self._kept.snapshots = []  # before the experts need their RAM
             self.runner.load_experts(progress)
-            if self._primary.device.type == "cuda" and self._primary.fused:
-                self._warm_up()
-            self.runner.capture_passes(hardware)
-            self.runner.reclaim()
-            self.runner.synchronize()
+
+    def _start_thread(self) -> None:
+        ready: Future[None] = Future()
+        self._thread = threading.Thread(target=self._run, args=(ready,), name=THREAD_NAME, daemon=True)
+        self._thread.start()
+        try:
+            ready.result()
+        except BaseException:
+            self._closed = True
+            self._thread.join()
+            raise
+
+    def _run(self, ready: Future[None]) -> None:
+        """The first products are on this thread too: each thread that makes any keeps a cuBLAS handle on the card."""
+        try:
+            with self._using_runner():
+                if self._primary.device.type == "cuda" and self._primary.fused:
+                    self._warm_up()
+                self.runner.capture_passes(self._hardware)
+                self.runner.reclaim()
+                self.runner.synchronize()
+        except BaseException as error:
+            ready.set_exception(error)
+        else:
+            ready.set_result(None)
+            self._work()
 
     @contextmanager
     def _using_runner(self) -> Iterator[None]:
