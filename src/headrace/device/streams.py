@@ -58,10 +58,11 @@ class Pinner:
 
 
 @cache
-def _copy_with_gil() -> Callable[[int, int, int, int], int]:
+def _unwrapped(name: bytes, arguments: int) -> Callable[..., int]:
+    """A function of the driver without its binding. The caller keeps the GIL."""
     flags = driver.CUdriverProcAddress_flags.CU_GET_PROC_ADDRESS_LEGACY_STREAM
-    _, address, _ = driver.cuGetProcAddress(b"cuMemcpyAsync", 12000, flags)
-    return ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * 4)(int(address))
+    _, address, _ = driver.cuGetProcAddress(name, 12000, flags)
+    return ctypes.PYFUNCTYPE(ctypes.c_int, *[ctypes.c_uint64] * arguments)(int(address))
 
 
 _idle_streams: dict[tuple[int, bool], list[int]] = defaultdict(list)  # by card and urgency
@@ -133,10 +134,18 @@ class Stream:
             for copy in copies:
                 self.copy(*copy)
             return
-        start, stream = _copy_with_gil(), self.cuda.cuda_stream
+        start, stream = _unwrapped(b"cuMemcpyAsync", 4), self.cuda.cuda_stream
         for to, source, nbytes in copies:
             if result := start(to, source, nbytes, stream):
                 checked((driver.CUresult(result),))
+
+    def call(self, function: Any, argument: ctypes.Structure) -> None:
+        """Queue a C function, which the driver's own thread runs without the GIL. Keep `argument` until it has."""
+        if self.cuda is None:
+            function(ctypes.byref(argument))
+            return
+        addresses = ctypes.cast(function, ctypes.c_void_p).value, ctypes.addressof(argument)
+        checked((driver.CUresult(_unwrapped(b"cuLaunchHostFunc", 3)(self.cuda.cuda_stream, *addresses)),))
 
     def record(self, timed: bool = False) -> Event:
         return Event() if self.cuda is None else Event(self.cuda.record_event(torch.cuda.Event(enable_timing=timed)))

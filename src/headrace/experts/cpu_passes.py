@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,14 +11,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.device.memory import Heap, Stack
-from headrace.device.streams import CPU, HostBuffer
+from headrace.device.streams import CPU, Event, HostBuffer, Stream
 from headrace.device.timeline import Mark
 from headrace.experts.lane import Lane
 from headrace.experts.store import HostStore
 from headrace.kernels.dense.reference import Dense, Rounding
 from headrace.kernels.experts.cpu import NativeExperts
 from headrace.kernels.library import Library
-from headrace.kernels.operands import FEW_TOKENS, SHORT_TOKENS, Routing
+from headrace.kernels.operands import FEW_TOKENS, SHORT_TOKENS, Groups, Routing
 
 COST_STEP = 1.12  # by which each layer corrects the CPU's cost
 MOST_COST = 8.0  # so that a CPU that was busy is soon tried again
@@ -64,12 +65,34 @@ class PassSplit:
             self.cpu_cost /= COST_STEP
 
 
+@dataclass
+class _Job:
+    """The CPU's work on one layer. `call` points into `operands`."""
+
+    call: ctypes.Structure
+    operands: tuple[Groups, Tensor]
+    ended: Event
+    card_ended: Event | None = None
+
+
 class CpuInPasses:
-    """For one shard. Its results have the bits that the card would give."""
+    """For one shard. Its results have the bits that the card would give.
+
+    It works in the order of a `stream` of its own, so that Python launches the next layer meanwhile.
+    """
 
     def __init__(
-        self, lane: Lane, store: HostStore, choices: int, part: float | None, library: Library, threads: int
+        self,
+        lane: Lane,
+        stream: Stream,
+        store: HostStore,
+        choices: int,
+        part: float | None,
+        library: Library,
+        threads: int,
     ) -> None:
+        self._stream = stream
+        self._job: _Job | None = None
         self._lane, self._store, self._library, self.split = lane, store, library, PassSplit(part)
         layouts = [layer.layout for layer in store.layers]
         self._memory = HostBuffer.for_device(pass_buffer_bytes(choices, layouts[0].width), lane.stream)
@@ -86,6 +109,7 @@ class CpuInPasses:
     ) -> NDArray[np.bool_]:
         """Choose among the `missed` experts whose `tokens` are few, and all in these `rows`, a short sub-chunk."""
         chosen, taken = routing.experts[rows].cpu().numpy(), np.zeros_like(missed)
+        self._await_job()
         is_few = (tokens <= FEW_TOKENS) & (tokens == np.bincount(chosen.ravel(), minlength=len(tokens)))
         offered = np.flatnonzero(missed & is_few & (self._homes(layer) != 0))
         offered = offered[np.argsort(tokens[offered], kind="stable")]
@@ -94,9 +118,18 @@ class CpuInPasses:
         self.computed += int(taken.sum())
         return taken
 
-    def forget(self) -> None:
-        """A pass that fails may leave a choice behind."""
+    def end_pass(self) -> None:
+        """After it, experts may change their homes. A pass that fails may have left a choice behind."""
         self._taken = None
+        self._await_job()
+
+    def _await_job(self) -> None:
+        if (job := self._job) is not None:
+            job.ended.synchronize()
+            if job.card_ended is not None:
+                job.card_ended.synchronize()
+                self.split.observe(cpu_was_last=job.ended.seconds_since(job.card_ended) > 0)
+            self._job = None
 
     @contextmanager
     def beside(self, layer: int, x: Tensor, out: Tensor, mark: Mark) -> Iterator[None]:
@@ -108,13 +141,12 @@ class CpuInPasses:
         lane, ops, count = self._lane, self._lane.prefill_ops, self._store.count
         inputs, results, experts = (each[: len(given)] for each in self._mapped)
         ops.dense.move(inputs, x[rows])
-        posted = lane.stream.record()
+        self._stream.wait(lane.stream.record())
+        job = self._job = self._start(layer, given)
         yield
-        card_ended = lane.stream.record()
+        job.card_ended = lane.stream.record(timed=True)
         mark("wait for the CPU")
-        posted.synchronize()
-        self._compute(layer, given)
-        self.split.observe(cpu_was_last=card_ended.is_complete)
+        lane.stream.wait(job.ended)
         pairs = np.count_nonzero(given < count)
         with ops.scratch.scope(), lane.meter.carrying("rows", "in", int(pairs), results[0, 0].nbytes, late=True):
             ops.dense.move(on_card := ops.scratch.empty(*given.shape, dtype=torch.int32), experts)
@@ -123,7 +155,7 @@ class CpuInPasses:
     def _homes(self, layer: int) -> NDArray[np.int64]:
         return self._store.addresses.reshape(-1, self._store.count)[layer]
 
-    def _compute(self, layer: int, given: NDArray[np.int32]) -> None:
+    def _start(self, layer: int, given: NDArray[np.int32]) -> _Job:
         (inputs, results, experts), stored = self._host, self._store.layers[layer]
         experts.numpy()[: len(given)] = given
         groups = self._experts.group(Routing(experts[: len(given)], experts[: len(given)]), stored.count + 1)
@@ -131,4 +163,5 @@ class CpuInPasses:
         call = self._experts.argument(
             inputs, groups, stored.layout, table, range(stored.count), results, self._workspace, stored.host_terms
         )
-        self._library.cdll.multiply_integers(ctypes.byref(call))
+        self._stream.call(self._library.cdll.multiply_integers, call)
+        return _Job(call, (groups, table), self._stream.record(timed=True))

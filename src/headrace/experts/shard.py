@@ -160,7 +160,7 @@ class StreamingShard(Shard):
         self.lane.stream.wait(self.link.record())
         self._batches = {}
         if self.cpu_in_passes:
-            self.cpu_in_passes.forget()
+            self.cpu_in_passes.end_pass()
         if self.pool is not None:
             self.pool.cache.age(tokens)
             if recent is not None:

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from headrace.device.hardware import Hardware
 from headrace.device.streams import HostBuffer
 from headrace.experts.cpu_passes import CpuInPasses
 from headrace.experts.migration import Migration
@@ -24,7 +25,7 @@ KEPT_PART = 0.625  # the most of a cache that is kept for experts that RAM has t
 log = logging.getLogger("headrace")
 
 
-def pin_buffers(model: LoadedModel) -> None:
+def pin_buffers(model: LoadedModel, hardware: Hardware) -> None:
     """What any tier may need is pinned before the prefix cache and the experts, which can do without."""
     plan, shards = model.plan, model.streaming_shards.values()
     for stage in model.stages:
@@ -35,8 +36,9 @@ def pin_buffers(model: LoadedModel) -> None:
     for shard in (model.streaming_shards[lane] for lane in plan.host.shared_links):
         library = best_library()
         assert library is not None
+        stream, threads = hardware.stream(shard.lane.stream.device), worker_threads(settings.threads)
         shard.cpu_in_passes = CpuInPasses(
-            shard.lane, shard.link.store, choices, settings.cpu_share, library, worker_threads(settings.threads)
+            shard.lane, stream, shard.link.store, choices, settings.cpu_share, library, threads
         )
     for shard in *shards, *model.helpers:
         shard.link.pin_staging()

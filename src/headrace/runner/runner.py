@@ -42,7 +42,7 @@ class ModelRunner:
         lane, self._lagging = plan.stages[0].spec.lane, set[int]()  # the slots whose lags are not all 0
         first = plan.lanes[lane].spec, self.stages[0], self.model.pools[lane]
         self._encoder = ImageEncoder(self.config, *first, hardware) if self.config.encoder else None
-        pin_buffers(self.model)
+        pin_buffers(self.model, hardware)
         self.uses_graphs = self._decoders[-1].uses_graphs
         self.blocks = [block for stage in self.stages for block in stage.network.blocks]
         self.contents = [SlotContents() for _ in range(plan.config.settings.parallel)]

@@ -2,6 +2,8 @@
 //
 // A step waits for a few experts in each layer, so one job does both products: the threads claim bands of rows in
 // order, and a band of the down product waits only for its own expert's hidden values.
+#include <sched.h>
+
 #include "experts.h"
 
 #define TOP_CODE 8191
@@ -176,6 +178,8 @@ static void work(const void *argument, int64_t unused) {
 EXPORT void multiply_integers(const ExpertCall *c) {
     Run runs[BATCH_PAIRS / RUN];
     int64_t count = 0;
+    static atomic_flag computing;  // two cards take turns, so that each has all the workers
+    while (atomic_flag_test_and_set(&computing)) sched_yield();
     for (int64_t expert = c->first; expert < c->end; expert++)
         for (int32_t at = c->starts[expert], end = c->starts[expert + 1]; at < end; at += RUN) {
             runs[count++] = (Run){0, least(end - at, RUN), expert, c->pairs + at, c->table + 3 * expert};
@@ -183,4 +187,5 @@ EXPORT void multiply_integers(const ExpertCall *c) {
             parallel(c->threads, work, &(Job){c, runs, count, 0}, c->threads);
             count = 0;
         }
+    atomic_flag_clear(&computing);
 }

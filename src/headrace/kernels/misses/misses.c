@@ -22,8 +22,6 @@ typedef struct {
     float link_bytes_ns;
 } MissServer;
 
-static atomic_flag computing;  // two cards take turns, so that each has all the workers
-
 // A card that has given up waiting may be posting again, so each function here takes a copy of the post and checks it.
 
 static void stage(const MissServer *s, int layer, int count) {
@@ -54,9 +52,7 @@ static float compute(const MissServer *s, int layer, int tokens) {
         work += 0.75f + 0.25f * (starts[expert + 1] - at), ++*s->computed;
     }
     call.table = table, call.pairs = pairs, call.starts = starts;
-    while (atomic_flag_test_and_set(&computing)) sched_yield();
     multiply_integers(&call);
-    atomic_flag_clear(&computing);
     return work;
 }
 
