@@ -33,6 +33,11 @@ POINTER_TYPES = {
 HIDDEN_ARGUMENTS = 4  # Triton appends pointers to scratch that our kernels do not use
 
 
+def cdiv(count: int, size: int) -> int:
+    """The quotient, rounded up. Triton's own takes microseconds, which add up in a short pass."""
+    return -(-count // size)
+
+
 @dataclass(frozen=True)
 class Card:
     arch: int  # 86 for sm_86
@@ -220,4 +225,5 @@ class CardLauncher(Launcher):
         assert torch.cuda.current_device() == self.device.index
         function = self.functions.get(variant) or self._load(variant, self._compile(variant))
         if all(grid):
-            function(grid, threads, shared, torch.cuda.current_stream().cuda_stream, self.cells.fill(args))
+            stream = torch._C._cuda_getCurrentRawStream(self.device.index)  # as Triton does, for speed
+            function(grid, threads, shared, stream, self.cells.fill(args))

@@ -8,10 +8,10 @@ from typing import ClassVar
 
 import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 
 from headrace.device.compiler import CudaKernel
-from headrace.device.launcher import Launcher
+from headrace.device.launcher import Launcher, cdiv
 from headrace.device.memory import Stack, aligned
 from headrace.errors import HeadraceError
 from headrace.kernels.attention.flash import MOST_SPLITS, WAVES, attend_tiles, join_tiles

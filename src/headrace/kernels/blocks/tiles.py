@@ -1,7 +1,7 @@
 """Shapes of the tensor-core kernels' launches, fitted to a card's shared memory. It mirrors tile.cuh."""
 
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, cached_property
 from math import gcd
 
 from headrace.device.launcher import Card
@@ -50,7 +50,7 @@ class RoutedShape:
     def rows(self) -> int:
         return 4 * self.warps * self.own
 
-    @property
+    @cached_property
     def shared(self) -> int:
         books = sum(books_bytes(block) // (1 + has_grid(block)) for block in set(self.blocks))
         weights = self.rows * sum(self._pitch(block) for block in self.blocks)

@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from headrace.device.compiler import CudaKernel
-from headrace.device.launcher import Argument, Launcher
+from headrace.device.launcher import Argument, Launcher, cdiv
 from headrace.device.memory import Stack
 from headrace.formats.blocks import BF16
 from headrace.kernels.blocks.gpu import Codebooks
@@ -40,13 +40,13 @@ class Float32Dense(Dense):
     def move(self, to: Tensor, source: Tensor) -> None:
         edges = (to.nbytes, to.storage_offset() * to.itemsize, source.storage_offset() * source.itemsize)
         word, size = ("u32", 4) if any(edge % 16 for edge in edges) else ("uint4", 16)
-        grid = (min(MOVE_BLOCKS * (1 if to.device != source.device else 32), triton.cdiv(to.nbytes, 512 * size)),)
+        grid = (min(MOVE_BLOCKS * (1 if to.device != source.device else 32), cdiv(to.nbytes, 512 * size)),)
         self.launcher.cuda(MOVE, grid, 512, to, source, to.nbytes // size, Word=word)
 
     def expand(self, weights: Packed) -> Tensor:
         out = self.scratch.empty(weights.rows, weights.columns)
         args = weights.data, self.books[weights.type], out, out.numel(), weights.type.factor
-        self.launcher.cuda(EXPAND_EXACTLY, (triton.cdiv(out.numel(), 8 * 128),), 128, *args, F=weights.type.name)
+        self.launcher.cuda(EXPAND_EXACTLY, (cdiv(out.numel(), 8 * 128),), 128, *args, F=weights.type.name)
         return out
 
     def embed(self, table: Packed, ids: Tensor) -> Tensor:
@@ -102,7 +102,7 @@ class PrefillDense(CardDense):
         card = self.launcher.card
         for start, part in weights.spans:
             tiles = project_tiles(card, part.rows, parts, part.type != BF16, len(x) <= SHORT_ROWS)
-            programs = triton.cdiv(len(x), tiles["TILE_TOKENS"]) * parts * triton.cdiv(part.rows, tiles["TILE_ROWS"])
+            programs = cdiv(len(x), tiles["TILE_TOKENS"]) * parts * cdiv(part.rows, tiles["TILE_ROWS"])
             with self.scratch.scope():
                 self.launcher.triton(
                     split.project,
@@ -131,7 +131,7 @@ class PrefillDense(CardDense):
         remainder = self.scratch.empty(*out.shape, dtype=out.dtype) if in_two else out
         eights = out.numel() // 8
         args = (weights.data, self.books[weights.type], out, remainder, eights, weights.type.factor)
-        self.launcher.cuda(EXPAND, (triton.cdiv(eights, 256),), 256, *args, F=weights.type.name, SPLIT=in_two)
+        self.launcher.cuda(EXPAND, (cdiv(eights, 256),), 256, *args, F=weights.type.name, SPLIT=in_two)
         return out, remainder
 
 
@@ -161,7 +161,7 @@ class DecodeDense(CardDense):
         out, half = self.scratch.empty(len(x.half), weights.rows), self.narrowed(x.half)
         largest = max(weights.parts, key=lambda part: part.data.numel())
         groups = tuple((part.type,) for part in weights.parts)
-        shape = matvec_shape(self.launcher.card, groups, weights.columns, triton.cdiv(weights.rows, 16))
+        shape = matvec_shape(self.launcher.card, groups, weights.columns, cdiv(weights.rows, 16))
         spans = sorted(weights.spans, key=lambda span: span[1] is largest)  # the others must not wait for its blocks
         jobs = [self._matvec(half, (part,), out[:, start:], shape) for start, part in spans]
         choices, first = (
@@ -176,7 +176,7 @@ class DecodeDense(CardDense):
             parts = tuple(Packed(data, parts[0].type) for data in parts[0].data.chunk(2))
         out = self.scratch.empty(len(x), weights.rows // 2, dtype=torch.float16)
         groups = (tuple(part.type for part in parts),)
-        shape = matvec_shape(self.launcher.card, groups, weights.columns, triton.cdiv(parts[0].rows, 16))
+        shape = matvec_shape(self.launcher.card, groups, weights.columns, cdiv(parts[0].rows, 16))
         self._launch([self._matvec(self.narrowed(x), parts, out, shape)], len(out), shape.threads, shape.resident)
         return out
 
@@ -197,11 +197,11 @@ class DecodeDense(CardDense):
         """A thread holds about so many `eights` of weights."""
         parts, (gamma, *kept) = len(norm.gamma) if norm else 1, norm or (None, None, 0.0)
         out, columns = self.scratch.empty(len(x) * parts, weights.rows), weights.columns // parts
-        rows = max(1, eights // triton.next_power_of_2(triton.cdiv(columns, 8 * threads)))
+        rows = max(1, eights // triton.next_power_of_2(cdiv(columns, 8 * threads)))
         return out, [
             Job(
                 f"Project<{part.type.name}, {columns}, {parts}, {rows}, {int(norm is not None)}>",
-                triton.cdiv(part.rows, rows) * parts,
+                cdiv(part.rows, rows) * parts,
                 (
                     x,
                     part.data,
@@ -224,7 +224,7 @@ class DecodeDense(CardDense):
         types, word = f"{first.type.name}, {second.type.name}", "float" if out.dtype == torch.float32 else "u16"
         return Job(
             f"Matvec<{types}, {len(parts) - 1}, {first.columns}, {shape.buffers}, {word}>",
-            triton.cdiv(first.rows, 16),
+            cdiv(first.rows, 16),
             (x, first.data, second.data, *books, out, first.rows, out.stride(0), first.type.factor, second.type.factor),
             shape.shared,
         )
@@ -232,7 +232,7 @@ class DecodeDense(CardDense):
     def _launch(self, jobs: list[Job], tokens: int, threads: int, resident: int, runs: int = 0) -> None:
         self.launcher.cuda(
             TOGETHER,
-            (sum(job.blocks for job in jobs), runs or triton.cdiv(tokens, 8)),
+            (sum(job.blocks for job in jobs), runs or cdiv(tokens, 8)),
             threads,
             tokens,
             *(argument for job in jobs for argument in (job.blocks, *job.fields)),

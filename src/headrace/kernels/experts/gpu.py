@@ -3,10 +3,10 @@
 from typing import Any
 
 import torch
-import triton
 from torch import Tensor
 
 from headrace.device.compiler import CudaKernel
+from headrace.device.launcher import cdiv
 from headrace.formats.blocks import BlockType
 from headrace.kernels.blocks.gpu import small_book
 from headrace.kernels.blocks.tiles import QUANTIZED_BYTES, grouped_shape, routed_shape
@@ -57,7 +57,7 @@ class Float32Experts(Experts):
             rows = result.shape[-1]
             self.dense.launcher.cuda(
                 GROUPED_FLOAT32,
-                (len(span), triton.cdiv(rows, 64)),
+                (len(span), cdiv(rows, 64)),
                 64,
                 *(inputs, groups.pairs, groups.starts, table, self.dense.books[block], result),
                 *(span.start, part, len(groups.pairs) // len(inputs), *terms.affines[part]),
@@ -82,7 +82,7 @@ class CardExperts(Experts):
     def route(self, logits: Tensor, out: Routing) -> None:
         (count, experts), choices = logits.shape, out.experts.shape[1]
         args = (logits, out.experts, out.weights, count, logits.stride(0))
-        self.launcher.cuda(ROUTE, (triton.cdiv(count, 4),), 128, *args, EXPERTS=experts, CHOICES=choices)
+        self.launcher.cuda(ROUTE, (cdiv(count, 4),), 128, *args, EXPERTS=experts, CHOICES=choices)
 
     def route_biased(self, logits: Tensor, rule: BiasedRule, out: Routing) -> None:
         args = logits, logits.stride(0), rule.bias, rule.total, out.experts, out.weights
@@ -140,7 +140,7 @@ class CardExperts(Experts):
         for rows in groups.short:
             with self.scratch.scope():
                 tasks, own = self.scratch.empty(len(span), TASK_BYTES, dtype=torch.uint8), x[rows]
-                quantized, blocks = self._quantized(*own.shape), triton.cdiv(max(32 * len(span), own.numel()), 128)
+                quantized, blocks = self._quantized(*own.shape), cdiv(max(32 * len(span), own.numel()), 128)
                 args = groups.pairs, groups.starts, table, tasks, span.start, span.stop
                 pairs = rows.start * choices, rows.stop * choices, choices
                 self.launcher.cuda(LIST_FEW, (blocks,), 128, *args, *pairs, own, quantized, own.numel())
@@ -195,7 +195,7 @@ class DecodeExperts(CardExperts):
         with self.scratch.scope():
             tasks = self.scratch.empty(len(groups.pairs), TASK_BYTES, dtype=torch.uint8)
             args = groups.pairs, groups.starts, table, tasks, len(table), span.start, span.stop, out.shape[1]
-            quantized, blocks = self._quantized(*x.shape), triton.cdiv(max(len(table), x.numel()), 128)
+            quantized, blocks = self._quantized(*x.shape), cdiv(max(len(table), x.numel()), 128)
             self.launcher.cuda(LIST_TASKS, (blocks,), 128, *args, x, quantized, x.numel())
             self._multiply_integers(quantized, tasks, layout, terms, out)
 
@@ -217,7 +217,7 @@ class DecodeExperts(CardExperts):
         tasks, quantized = self.scratch.empty(count, TASK_BYTES, dtype=torch.uint8), self._quantized(*x.shape)
         self.launcher.cuda(
             LOOK_UP,
-            (1 + triton.cdiv(x.numel(), 1024),),
+            (1 + cdiv(x.numel(), 1024),),
             1024,
             *(routing.logits, 0 if routing.logits is None else routing.logits.stride(0)),
             *(routing.experts, routing.weights, tasks, table.slots, table.owners, table.scores, table.addresses),

@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from headrace.device.compiler import CudaKernel
+from headrace.device.launcher import cdiv
 from headrace.kernels.dense.gpu import CardDense
 from headrace.kernels.latent.reference import Latent
 from headrace.kernels.operands import Packed

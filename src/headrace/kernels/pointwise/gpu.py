@@ -2,10 +2,9 @@
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from headrace.device.compiler import CudaKernel
-from headrace.device.launcher import Launcher
+from headrace.device.launcher import Launcher, cdiv
 from headrace.device.memory import Stack
 from headrace.kernels.operands import Residual
 from headrace.kernels.pointwise.reference import Branches, Pointwise

@@ -5,7 +5,7 @@ import triton
 from torch import Tensor
 
 from headrace.device.compiler import CudaKernel
-from headrace.device.launcher import Argument
+from headrace.device.launcher import Argument, cdiv
 from headrace.formats.blocks import BF16
 from headrace.kernels.blocks.tiles import matvec_shape
 from headrace.kernels.dense.gpu import CardDense, DecodeDense, PrefillDense, StreamNorm
@@ -29,7 +29,7 @@ SMALL_BLEND_TILES = {"TILE_TOKENS": 64, "TILE_CHANNELS": 16, "TILE_RANK": 32, "n
 
 def _threads(width: int) -> int:
     """Four values each."""
-    return min(640, 32 * triton.cdiv(width, 128))
+    return min(640, 32 * cdiv(width, 128))
 
 
 def _own_or_common(weights: Tensor | float) -> tuple[Tensor | None, float]:
@@ -130,7 +130,7 @@ class PrefillResidualOps(CardResidualOps):
         tiles = BLEND_TILES if card.arch == 90 and streams <= 4 else SMALL_BLEND_TILES
         self.launcher.triton(
             split.blend,
-            (triton.cdiv(count, tiles["TILE_TOKENS"]) * triton.cdiv(width, tiles["TILE_CHANNELS"]),),
+            (cdiv(count, tiles["TILE_TOKENS"]) * cdiv(width, tiles["TILE_CHANNELS"]),),
             *(low, *self.dense.bf16_parts(up), residual.streams, residual.inverse_rms, mixer.norm),
             *(x.full, x.half, count),
             **sizes,
@@ -157,11 +157,11 @@ class DecodeResidualOps(CardResidualOps):
         gate: Tensor | None = None,
     ) -> None:
         (count, streams, width), (part,) = residual.streams.shape, matrix.parts
-        tiles, (own, scale) = triton.cdiv(width, 16), _own_or_common(weights)
+        tiles, (own, scale) = cdiv(width, 16), _own_or_common(weights)
         shape = matvec_shape(self.launcher.card, ((part.type,),), part.columns, tiles)
         self.launcher.cuda(
             ADD_PRODUCT,
-            (tiles, triton.cdiv(count, 8)),
+            (tiles, cdiv(count, 8)),
             shape.threads,
             *(self.dense.narrowed(x), part.data, self.books[part.type], residual.streams, own),
             *(*_mixture_arguments(mixture, gate), scale, count, width, part.type.factor),
@@ -183,7 +183,7 @@ class DecodeResidualOps(CardResidualOps):
         parts = self.dense.project(residual.streams, mixer.down, norm)
         self.launcher.cuda(
             BLEND,
-            (triton.cdiv(width, warps * channels) + 1,),
+            (cdiv(width, warps * channels) + 1,),
             32 * warps,
             *(parts, residual.streams, residual.inverse_rms, mixer.norm, up.data, self.books[up.type]),
             *(x.full, x.half, injection, count, up.type.factor),

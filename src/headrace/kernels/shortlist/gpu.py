@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from triton import cdiv
 
 from headrace.device.compiler import CudaKernel
+from headrace.device.launcher import cdiv
 from headrace.kernels.dense.gpu import CardDense
 from headrace.kernels.dense.reference import Dense
 from headrace.kernels.operands import Matrix

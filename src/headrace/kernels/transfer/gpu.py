@@ -1,11 +1,10 @@
 """Hand-offs by a card's processors. The copy engine would queue them behind expert blobs."""
 
 import torch
-import triton
 from torch import Tensor
 
 from headrace.device.compiler import CudaKernel
-from headrace.device.launcher import Launcher
+from headrace.device.launcher import Launcher, cdiv
 from headrace.kernels.operands import Routing
 from headrace.kernels.transfer.reference import Transfer
 
@@ -18,7 +17,7 @@ TYPES = {torch.float16: "u16", torch.float32: "float"}
 
 
 def _threads(width: int) -> int:
-    return min(640, 32 * triton.cdiv(width, 128))
+    return min(640, 32 * cdiv(width, 128))
 
 
 class CardTransfer(Transfer):
@@ -31,7 +30,7 @@ class CardTransfer(Transfer):
         fours = x.numel() // 4
         self.launcher.cuda(
             CARRY,
-            (min(CARRY_BLOCKS, triton.cdiv(fours, 512)) + 1,),
+            (min(CARRY_BLOCKS, cdiv(fours, 512)) + 1,),
             512,
             *(x, routing.experts, routing.weights, to_x, to_routing.experts, to_routing.weights),
             *(fours, routing.experts.numel()),
@@ -64,7 +63,7 @@ class CardTransfer(Transfer):
 
     def add(self, first: Tensor, second: Tensor, out: Tensor) -> None:
         fours = out.numel() // 4
-        grid = (min(self.launcher.card.processors, triton.cdiv(fours, 512)),)
+        grid = (min(self.launcher.card.processors, cdiv(fours, 512)),)
         self.launcher.cuda(
             ADD, grid, 512, first, second, out, fours, First=TYPES[first.dtype], Second=TYPES[second.dtype]
         )
