@@ -3,11 +3,10 @@
 import ctypes
 import threading
 import time
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -68,6 +67,13 @@ def _unwrapped(name: bytes, arguments: int) -> Callable[..., int]:
 _idle_streams: dict[tuple[int, bool], list[int]] = defaultdict(list)  # by card and urgency
 
 
+class _LentStream(torch.cuda.ExternalStream):
+    give_back: Callable[[], None]
+
+    def __del__(self) -> None:  # a weak reference to one of PyTorch's streams is never cleared, and crashes the exit
+        self.give_back()
+
+
 def card_stream(device: torch.device, urgent: bool = False) -> torch.cuda.Stream:
     """PyTorch would make 128 at once, which take 70 MiB of the card for good.
 
@@ -82,8 +88,8 @@ def card_stream(device: torch.device, urgent: bool = False) -> torch.cuda.Stream
         made = driver.cuStreamCreateWithPriority(driver.CUstream_flags.CU_STREAM_NON_BLOCKING, -int(urgent))
         checked(driver.cuCtxPopCurrent())
         handle = int(checked(made))
-    stream = torch.cuda.ExternalStream(handle, device)
-    weakref.finalize(stream, idle.append, handle)
+    stream = _LentStream(handle, device)
+    stream.give_back = partial(idle.append, handle)
     return stream
 
 
