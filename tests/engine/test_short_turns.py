@@ -6,6 +6,7 @@ import pytest
 
 from headrace.engine.engine import Engine
 from headrace.engine.snapshots import SnapshotStore
+from headrace.experts.shard import StreamingShard
 from headrace.formats.open import open_checkpoint
 from headrace.runner.padded_pass import PaddedPass
 from headrace.settings import Settings
@@ -43,12 +44,17 @@ def test_a_pass_from_graphs_has_the_bits_of_one_that_is_launched(model, tmp_path
             monkeypatch.setattr(f"headrace.{module}.PADDED_ROWS", (16, 32))
     replays, begin = [], PaddedPass.begin
     monkeypatch.setattr(PaddedPass, "begin", lambda *args: replays.append(begin(*args)))
-    results, settings = [], Settings(device=device, spec=1, parallel=1, **CACHED, **settings)
+    published, publish = [], StreamingShard.publish_cached
+    monkeypatch.setattr(
+        StreamingShard, "publish_cached", lambda *args: published.append(publish(*args)) or published[-1]
+    )
+    is_resident, results, settings = not settings, [], Settings(device=device, spec=1, parallel=1, **CACHED, **settings)
     for _ in range(2):
         with closing(Engine(open_checkpoint(model), settings, hardware=hardware)) as engine:
             results.append(conversation(engine, turns, new=1 if device == "cpu" else 3))
         hardware.graph_maker = lambda device: None
     assert len(replays) == len(turns) + 1 and results[0] == results[1]
+    assert any(published) == is_resident
     assert results[0][-1][1] == results[0][-2][1] and results[0][-1][0] > results[0][-2][0]
 
 

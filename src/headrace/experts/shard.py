@@ -200,6 +200,24 @@ class StreamingShard(Shard):
                     mark("experts")
                     ops.experts.multiply(x, groups, layout, table, batch.span, out, self.terms[layer])
 
+    @property
+    def is_resident(self) -> bool:
+        return self.pool is not None and bool(self.pool.cache.is_resident.all())
+
+    def multiply_cached(self, layer: int, x: Tensor, routing: Routing, short: Sequence[slice]) -> None:
+        """A pass's experts for a layer, into the next mixture in scratch. It needs no host, so a graph can hold it."""
+        ops, stored = self.lane.prefill_ops, self.layers[layer]
+        out, groups = new_mixture(ops, x, routing).rows, replace(ops.experts.group(routing, stored.count), short=short)
+        table = self._uploaded_table(ops, 0, layer)
+        ops.experts.multiply(x, groups, stored.layout, table, range(stored.count), out, self.terms[layer])
+
+    def publish_cached(self, layer: int) -> bool:
+        """Tell `multiply_cached` where the layer's experts lie in this pass. False if any is not cached."""
+        assert self.pool is not None
+        if is_whole := bool(self.pool.addresses[layer].all()):
+            self._write_table(0, layer, self.pool.addresses[layer])
+        return is_whole
+
     def before_step(self) -> None:
         assert self.pool is not None
         self.pool.reclaim()
@@ -249,11 +267,19 @@ class StreamingShard(Shard):
 
         A peer may rewrite its pinned table while a kernel reads it, but only the rows of experts that it does not use.
         """
-        count = len(addresses)
-        start = (use * len(self.layers) + layer) * count * 4  # a multiple of 16 bytes
-        part = slice(start, start + 3 * count)
+        self._write_table(use, layer, addresses)
+        return self._uploaded_table(ops, use, layer)
+
+    def _write_table(self, use: int, layer: int, addresses: NDArray[np.int64]) -> None:
         matrices = addresses[:, None] + self.layers[layer].layout.offsets
-        self._pinned_tables.host.view(torch.int64).numpy()[part] = matrices.ravel()
-        table = ops.scratch.empty(count, 3, dtype=torch.int64)
-        ops.dense.move(table, self._pinned_tables.mapped.view(torch.int64)[part].view(count, 3))
+        self._pinned_tables.host.numpy().view(np.int64)[self._table_part(use, layer)] = matrices.ravel()
+
+    def _uploaded_table(self, ops: Ops, use: int, layer: int) -> Tensor:
+        table = ops.scratch.empty(self.layers[layer].count, 3, dtype=torch.int64)
+        ops.dense.move(table, self._pinned_tables.mapped.view(torch.int64)[self._table_part(use, layer)].view(-1, 3))
         return table
+
+    def _table_part(self, use: int, layer: int) -> slice:
+        count = self.layers[layer].count
+        start = (use * len(self.layers) + layer) * count * 4  # a multiple of 16 bytes
+        return slice(start, start + 3 * count)

@@ -1,13 +1,14 @@
 """A short pass, replayed from graphs. Python would take several times as long to launch it as a card takes to run it.
 
 Each sub-chunk is padded to one of a few sizes. The steps that depend on the real rows run between the graphs: the
-routed experts, and those that keep a recurrent state. Attention finds the real rows by their positions.
+routed experts, and those that keep a recurrent state. Attention finds the real rows by their positions. On a card that
+holds every expert, those have graphs too, in which the padding is routed to none.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, compress
 
 import torch
 from torch import Tensor
@@ -15,6 +16,7 @@ from torch import Tensor
 from headrace.device.streams import Graphs
 from headrace.experts.dispatch import Dispatcher
 from headrace.experts.lane import new_mixture
+from headrace.experts.shard import StreamingShard, is_short
 from headrace.kernels.delta.reference import Delta, Recurrence
 from headrace.kernels.ngram.reference import Injection, Ngram
 from headrace.kernels.operands import NO_EXPERT, PADDED_ROWS, Mixture, Residual, Rows, Span
@@ -74,11 +76,23 @@ class PaddedPass(PrefillPass):
         super().__init__(network, dispatcher, 0, bounds, lambda phase: None, lambda blocks, position: None)
         self._padded, self._all_routing, self._all_rows = self.chunks, self.routing, self.residual
         self._held_bytes, self._layers = self.ops.scratch.used, {}
+        self._scratch_at_experts: dict[int, int] = {}
         captured = [self._for_capture(number) for number in range(len(sizes))]
         for layer in network.layers:
             self._graphs = self._layers[id(layer)] = graphs()
             with self._graphs:
                 super().run_layer(layer, captured)
+        self._is_short = [is_short(size - 1, network.routed_share) for size in sizes]  # as most passes of these sizes
+        self._expert_graphs: dict[int, Graphs] = {}
+        if isinstance(shard := dispatcher.local, StreamingShard) and shard.is_resident:
+            self._capture_experts(shard, graphs)
+
+    def _capture_experts(self, shard: StreamingShard, graphs: Callable[[], Graphs]) -> None:
+        short = [chunk.rows for chunk in compress(self._padded, self._is_short)]
+        for index, used in self._scratch_at_experts.items():
+            with self.ops.scratch.scope(), graphs() as self._expert_graphs[index]:
+                self.ops.scratch.used = used
+                shard.multiply_cached(index, self.x, self._all_routing, short)
 
     def _for_capture(self, number: int) -> SubChunk:
         chunk, steps = self._padded[number], _Recurrent(self.ops, lambda: self.chunks[number].batch.rows, self._later)
@@ -113,6 +127,8 @@ class PaddedPass(PrefillPass):
         end = self.chunks[-1].rows.stop
         self.residual, self.routing = self._all_rows[:end], self._all_routing[:end]
         self.ops.scratch.used = self._held_bytes
+        are_short = [is_short(len(chunk.tokens), self.network.routed_share) for chunk in self.chunks]
+        self._replays_experts = bool(self._expert_graphs) and are_short == self._is_short
 
     @property
     def unbroken_rows(self) -> slice:
@@ -128,9 +144,15 @@ class PaddedPass(PrefillPass):
 
     def _experts(self, index: int, routed: Sequence[Routed]) -> Mixture:
         self._later(partial(self._real_experts, index))
+        self._scratch_at_experts[index] = self.ops.scratch.used
         return new_mixture(self.ops, self.x, self.routing)
 
     def _real_experts(self, index: int) -> None:
         if len(self.chunks) > 1:
             self.routing.experts[self.chunks[0].rows.stop : self.chunks[1].rows.start] = NO_EXPERT
-        self.dispatcher.prefill(index, self.x[: len(self.routing.experts)], self.routing, self.mark)
+        shard, end = self.dispatcher.local, self.chunks[-1].rows.stop
+        if self._replays_experts and isinstance(shard, StreamingShard) and shard.publish_cached(index):
+            self._all_routing.experts[end:] = NO_EXPERT
+            self._expert_graphs[index].replay()
+        else:
+            self.dispatcher.prefill(index, self.x[:end], self.routing, self.mark)
