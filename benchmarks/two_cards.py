@@ -23,6 +23,7 @@ from headrace.settings import Settings
 from headrace.sizes import parse_size
 
 PARTS = ("prompts", "decode", "long")
+RIGS = ("pair", "alone", "split", "rows", "fp32")
 UNTIMED_STEPS = 4  # the first takes back the prefill's workspace
 
 
@@ -94,7 +95,7 @@ def parse(argv):
     parser.add_argument("--lengths", type=int, nargs=3, default=[3400, 8192, 100_000], metavar="N")
     parser.add_argument("--steps", type=int, default=96, help="of decode")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
-    parser.add_argument("--rigs", nargs="+", choices=("pair", "alone", "rows", "fp32"), default=("pair", "alone"))
+    parser.add_argument("--rigs", nargs="+", choices=RIGS, default=("pair", "alone"))
     return parser.parse_args(argv)
 
 
@@ -102,13 +103,12 @@ def main(argv=None):
     args = parse(argv)
     (short, middle, long), speeds = args.lengths, [1e9 * speed for speed in args.links]
     checkpoint, context = open_checkpoint(args.model), max(long + 1, short + args.steps + 16)
-    alone = Settings(
-        device=args.device, vram=args.vram[0], context=context, spec=0, expert_cache=args.expert_cache, cpu_share=0
-    )
+    alone = Settings(device=args.device, vram=args.vram[0], context=context, spec=0, expert_cache=args.expert_cache)
     pair = replace(alone, peer_device=args.device, peer_vram=args.vram[1], peer_share=args.share)
     rigs = {
         "pair": pair,
         "alone": alone,
+        "split": replace(pair, layer_split="auto"),
         "rows": replace(pair, peer_return="rows"),
         "fp32": replace(pair, peer_wire="fp32"),
     }

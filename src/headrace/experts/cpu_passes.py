@@ -13,7 +13,7 @@ from torch import Tensor
 from headrace.device.memory import Heap, Stack
 from headrace.device.streams import CPU, Event, HostBuffer, Stream
 from headrace.device.timeline import Mark
-from headrace.experts.lane import Lane
+from headrace.experts.lane import Lane, tokens_of
 from headrace.experts.store import HostStore
 from headrace.kernels.dense.reference import Dense, Rounding
 from headrace.kernels.experts.cpu import NativeExperts
@@ -105,12 +105,12 @@ class CpuInPasses:
         self.computed = 0  # experts so far
 
     def take(
-        self, layer: int, routing: Routing, rows: slice, tokens: NDArray[np.int32], missed: NDArray[np.bool_]
+        self, layer: int, chosen: NDArray[np.int32], rows: slice, tokens: NDArray[np.int64], missed: NDArray[np.bool_]
     ) -> NDArray[np.bool_]:
         """Choose among the `missed` experts whose `tokens` are few, and all in these `rows`, a short sub-chunk."""
-        chosen, taken = routing.experts[rows].cpu().numpy(), np.zeros_like(missed)
+        chosen, taken = chosen[rows], np.zeros_like(missed)
         self._await_job()
-        is_few = (tokens <= FEW_TOKENS) & (tokens == np.bincount(chosen.ravel(), minlength=len(tokens)))
+        is_few = (tokens <= FEW_TOKENS) & (tokens == tokens_of(chosen, len(tokens)))
         offered = np.flatnonzero(missed & is_few & (self._homes(layer) != 0))
         offered = offered[np.argsort(tokens[offered], kind="stable")]
         taken[offered[: self.split.count(tokens[offered], int(missed.sum()))]] = True
@@ -131,19 +131,25 @@ class CpuInPasses:
                 self.split.observe(cpu_was_last=job.ended.seconds_since(job.card_ended) > 0)
             self._job = None
 
+    def start(self, layer: int, x: Tensor) -> None:
+        """The taken experts, unless they are under way. The lane's stream must be current, and have `x`."""
+        if self._taken is not None and self._job is None:
+            rows, given = self._taken
+            self._lane.prefill_ops.dense.move(self._mapped[0][: len(given)], x[rows])
+            self._stream.wait(self._lane.stream.record())
+            self._job = self._queued(layer, given)
+
     @contextmanager
     def beside(self, layer: int, x: Tensor, out: Tensor, mark: Mark) -> Iterator[None]:
         """Surrounds the launch of the card's own experts, and then writes the taken ones' rows into `out`."""
-        if self._taken is None:
+        self.start(layer, x)
+        if self._taken is None or (job := self._job) is None:
             yield
             return
         (rows, given), self._taken = self._taken, None
         lane, ops, count = self._lane, self._lane.prefill_ops, self._store.count
-        inputs, results, experts = (each[: len(given)] for each in self._mapped)
-        ops.dense.move(inputs, x[rows])
-        self._stream.wait(lane.stream.record())
-        job = self._job = self._start(layer, given)
         yield
+        results, experts = (each[: len(given)] for each in self._mapped[1:])
         job.card_ended = lane.stream.record(timed=True)
         mark("wait for the CPU")
         lane.stream.wait(job.ended)
@@ -155,7 +161,7 @@ class CpuInPasses:
     def _homes(self, layer: int) -> NDArray[np.int64]:
         return self._store.addresses.reshape(-1, self._store.count)[layer]
 
-    def _start(self, layer: int, given: NDArray[np.int32]) -> _Job:
+    def _queued(self, layer: int, given: NDArray[np.int32]) -> _Job:
         (inputs, results, experts), stored = self._host, self._store.layers[layer]
         experts.numpy()[: len(given)] = given
         groups = self._experts.group(Routing(experts[: len(given)], experts[: len(given)]), stored.count + 1)

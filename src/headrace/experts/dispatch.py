@@ -4,10 +4,11 @@ A layer is a closed round: the stage's stream ends it by waiting for each peer's
 hand-off. So the next layer, or a decode step between layers, finds all mailboxes and buffers free.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.device.streams import Event, Graphs
@@ -17,6 +18,8 @@ from headrace.experts.peer import Peer
 from headrace.experts.shard import Shard
 from headrace.kernels.operands import Mixture, Routing
 from headrace.kernels.ops import Ops
+
+Predictor = Callable[[int], NDArray[np.int32]]  # a guess at the routing of that layer
 
 
 class Dispatcher:
@@ -38,15 +41,19 @@ class Dispatcher:
             for peer, last in zip(self.peers, self._last, strict=True):
                 peer.start(layer, *last)
 
-    def prefill(self, layer: int, x: Tensor, routing: Routing, mark: Mark) -> Mixture:
+    def prefill(self, layer: int, x: Tensor, routing: Routing, mark: Mark, predict: Predictor) -> Mixture:
         """A pass's experts for one layer, after all its rows were offered."""
-        own = new_mixture(self.local.lane.prefill_ops, x, routing)  # first in scratch, where a graph expects it
-        groups = self.local.group(layer, routing)
         if any(shard.waits_for_router(layer) for shard in self.shards):
             mark("wait for copies")
-            tokens = np.diff(groups.starts.cpu().numpy())
+            chosen = routing.experts.cpu().numpy()
             for shard in self.shards:  # from the stage's own routing, so that no link waits for a hand-off
-                shard.send_routed(layer, routing, tokens)
+                shard.send_routed(layer, chosen, x if shard is self.local else None)
+        if wanting := [shard for shard in self.shards if shard.wants_prediction(layer + 1)]:
+            predicted = predict(layer + 1)
+            for shard in wanting:
+                shard.send_predicted(layer + 1, predicted)
+        own = new_mixture(self.local.lane.prefill_ops, x, routing)  # first in scratch, where a graph expects it
+        groups = self.local.group(layer, routing)
         self.local.multiply(layer, x, groups, own.rows, mark, slice(None), release=True)
         if not self.peers:
             return own

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.device.hardware import Meter
@@ -31,3 +33,8 @@ class Lane:
 def new_mixture(ops: Ops, x: Tensor, routing: Routing) -> Mixture:
     rows = ops.scratch.empty(*routing.experts.shape, x.shape[1], dtype=ops.experts.row_type)
     return Mixture(rows, routing.weights)
+
+
+def tokens_of(chosen: NDArray[np.int32], experts: int) -> NDArray[np.int64]:
+    """How many tokens have chosen each expert. Padding counts for none."""
+    return np.bincount(np.minimum(chosen.ravel(), experts), minlength=experts + 1)[:experts]

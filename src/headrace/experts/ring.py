@@ -32,6 +32,10 @@ class ExpertBatch:
     arrived: Future[Event] | None = None
     released: Event | None = None
 
+    @classmethod
+    def at_hand(cls, layer: LayerSlots) -> "ExpertBatch":
+        return cls(layer.layer, layer.owned, np.zeros(0, np.int64), 0, 0, _NOTHING)
+
 
 class Ring:
     """Batches are planned, copied, computed and released in one order."""
@@ -48,7 +52,7 @@ class Ring:
         size, owned = layer.layout.nbytes, layer.owned
         missing = owned.start + np.flatnonzero((needed & (addresses == 0))[owned.start : owned.stop])
         if not len(missing):
-            return [ExpertBatch(layer.layer, owned, missing, 0, 0, _NOTHING)]
+            return [ExpertBatch.at_hand(layer)]
         assert size <= self.nbytes
         most = max(1, min(self.nbytes // 3, MAX_BATCH_BYTES) // size)
         parts, batches = np.array_split(missing, -(-len(missing) // most)), []

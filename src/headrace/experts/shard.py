@@ -13,7 +13,8 @@ from torch import Tensor
 from headrace.device.streams import HostBuffer
 from headrace.device.timeline import Mark
 from headrace.experts.cpu_passes import CpuInPasses
-from headrace.experts.lane import Lane, new_mixture
+from headrace.experts.early import EarlyCopies
+from headrace.experts.lane import Lane, new_mixture, tokens_of
 from headrace.experts.link import Link
 from headrace.experts.migration import Migration
 from headrace.experts.misses import StepMisses
@@ -26,9 +27,10 @@ from headrace.kernels.operands import SHORT_TOKENS, Groups, LayerSlots, Mixture,
 from headrace.kernels.ops import Ops
 
 # These two count the tokens that a pass routes to an expert, on average. Below the first, so few experts are used that
-# all copies wait for the router. From the second, all run ahead of it. Between them, enough run ahead to keep the link
-# busy during the dense steps, and the others cross only if they are routed.
+# only predicted ones are copied ahead of the router. From the second, all are. Between them, enough run ahead to keep
+# the link busy during the dense steps, and the others cross only if they are routed.
 SOME_AHEAD_PAIRS, ALL_AHEAD_PAIRS = 24, 200
+EARLY_BLOBS = 6  # a ring of at least so many gives half of its room to predicted experts
 OPENER_TOKENS = 16  # those that open a chat's reply are a sub-chunk, which is not worth launches of its own
 
 
@@ -73,8 +75,14 @@ class Shard:
     def waits_for_router(self, layer: int) -> bool:
         return False
 
-    def send_routed(self, layer: int, routing: Routing, tokens: NDArray[np.int32]) -> None:
-        """Start the copies that waited for the layer's router, which has given each expert so many tokens."""
+    def send_routed(self, layer: int, chosen: NDArray[np.int32], x: Tensor | None) -> None:
+        """Start the work that waited for the layer's router. `x` is the experts' input, if it is on this lane yet."""
+
+    def wants_prediction(self, layer: int) -> bool:
+        return False
+
+    def send_predicted(self, layer: int, predicted: NDArray[np.int32]) -> None:
+        """Start copies for a layer whose router is expected to choose so, once those of the layer before are sent."""
 
     def batches_sent(self, layer: int) -> tuple[int, bool]:
         """How many of the layer's batches are on their way, and whether those are all."""
@@ -125,17 +133,23 @@ class StreamingShard(Shard):
         self.looks_up_on_card = looks_up_on_card
         self.migration: Migration | None = None
         self._ring = Ring(link, lane.step_ring)  # each pass has its own
+        self._early: EarlyCopies | None = None
         self._addresses = np.zeros((len(self.layers), self.layers[0].count), np.int64)
         self._batches: dict[int, list[ExpertBatch]] = {}
         self._pass: list[LayerSlots] = []
+        self._is_whole: list[bool] = []  # by layer: whether the pass found all its experts cached
         self._ahead = 0.0  # the part of a layer's copies that do not wait for its router
         # The host may be many layers ahead of the card, so each layer has a table for passes and one for steps.
         self._pinned_tables = HostBuffer.for_device(2 * self._addresses.nbytes * 4, lane.stream)
 
     def begin_pass(self, ring: Tensor, layers: int, experts: range, pairs: float) -> None:
         self.link.wait(self.lane.stream.record())
-        self._ring = Ring(self.link, ring)
+        is_roomy = len(ring) >= EARLY_BLOBS * max(each.layout.nbytes for each in self.layers)
+        early_bytes = len(ring) // 512 * 256 * (pairs < SOME_AHEAD_PAIRS and is_roomy)
+        self._ring = Ring(self.link, ring[early_bytes:])
+        self._early = EarlyCopies(self.link, ring[:early_bytes]) if early_bytes else None
         self._addresses = np.zeros_like(self._addresses) if self.pool is None else self.pool.addresses.copy()
+        self._is_whole = list(np.min(self._addresses[:, experts.start : experts.stop] != 0, axis=1, initial=True))
         self._pass = [
             LayerSlots(i, each.count, each.layout, experts, range(0)) for i, each in enumerate(self.layers[:layers])
         ]
@@ -147,11 +161,14 @@ class StreamingShard(Shard):
         """Start the copies from that layer on, up to the first that must wait for a router."""
         for layer in self._pass[first:]:
             addresses, owned = self._addresses[layer.layer], layer.owned
+            if self._is_whole[layer.layer]:
+                self._batches[layer.layer] = [ExpertBatch.at_hand(layer)]
+                continue
             missing = owned.start + np.flatnonzero(addresses[owned.start : owned.stop] == 0)
             early = int(self._ahead * len(missing))
             span = range(owned.start, int(missing[early]) if early < len(missing) else owned.stop)
-            planned = self._ring.plan(replace(layer, owned=span), np.ones(layer.experts, bool), addresses)
-            self._batches[layer.layer] = planned if early or span == owned else []
+            every = np.ones(layer.experts, bool)
+            self._batches[layer.layer] = self._ring.plan(replace(layer, owned=span), every, addresses) if early else []
             self._ring.feed()
             if span != owned:
                 return
@@ -174,15 +191,28 @@ class StreamingShard(Shard):
     def waits_for_router(self, layer: int) -> bool:
         return bool(self._unplanned(layer))
 
-    def send_routed(self, layer: int, routing: Routing, tokens: NDArray[np.int32]) -> None:
-        if rest := self._unplanned(layer):
-            needed, addresses = np.zeros(len(tokens), bool), self._addresses[layer]
-            needed[rest.start : rest.stop] = tokens[rest.start : rest.stop] > 0
-            if self.cpu_in_passes and self.short and not self._ahead:
-                needed &= ~self.cpu_in_passes.take(layer, routing, self.short[0], tokens, needed & (addresses == 0))
-            self._batches[layer] += self._ring.plan(replace(self._pass[layer], owned=rest), needed, addresses)
-            self._ring.feed()
-            self._send_ahead(layer + 1)
+    def send_routed(self, layer: int, chosen: NDArray[np.int32], x: Tensor | None) -> None:
+        if not (rest := self._unplanned(layer)):
+            return
+        tokens, addresses = tokens_of(chosen, self.layers[layer].count), self._addresses[layer]
+        missed, span = np.zeros(len(tokens), bool), slice(rest.start, rest.stop)
+        missed[span] = (tokens[span] > 0) & (addresses[span] == 0)
+        if self.cpu_in_passes and self.short and not self._ahead:
+            missed &= ~self.cpu_in_passes.take(layer, chosen, self.short[0], tokens, missed)
+            if x is not None:  # the link still has the predicted experts to carry
+                self.cpu_in_passes.start(layer, x)
+        self._batches[layer] += self._ring.plan(replace(self._pass[layer], owned=rest), missed, addresses)
+        self._ring.feed()
+        self._send_ahead(layer + 1)
+        if self._early:
+            self._early.observe(layer, tokens, int(missed.sum()))
+
+    def wants_prediction(self, layer: int) -> bool:
+        return self._early is not None and layer < len(self._pass) and not self._is_whole[layer]
+
+    def send_predicted(self, layer: int, predicted: NDArray[np.int32]) -> None:
+        assert self._early is not None
+        self._early.send(self._pass[layer], tokens_of(predicted, self.layers[layer].count), self._addresses[layer])
 
     def batches_sent(self, layer: int) -> tuple[int, bool]:
         sent = len(list(takewhile(lambda batch: batch.arrived is not None, self._batches[layer])))
@@ -194,6 +224,9 @@ class StreamingShard(Shard):
         ops, cpu, layout = self.lane.prefill_ops, self.cpu_in_passes, self.layers[layer].layout
         table = self._table(ops, 0, layer, self._addresses[layer])
         with cpu.beside(layer, x, out, mark) if cpu else nullcontext():
+            if self._early:
+                mark("wait for copies")
+                self._early.await_on(self.lane.stream, layer)
             for batch in self._batches[layer][batches]:
                 mark("wait for copies")
                 with self._ring.reading(batch, self.lane.stream, release):

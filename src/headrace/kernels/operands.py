@@ -19,7 +19,7 @@ PAGE_TOKENS = 256
 PATIENCE_MS = 1500  # that a kernel waits for the host: under the 2 s after which Windows resets a display's card
 MAX_STEP_ROWS = 16  # in one decode step, over all its sequences
 PADDED_ROWS = (MAX_STEP_ROWS, 128, 256, 384)  # the sizes of short sub-chunks, for their graphs
-SHORT_TOKENS = 1024  # the most of a short sub-chunk
+SHORT_TOKENS = 1280  # the most of a short sub-chunk
 FEW_TOKENS = 8  # an expert with no more in a short sub-chunk gets decode's arithmetic for them, which the CPU has too
 NO_EXPERT = 1 << 20  # what padding is routed to
 

@@ -220,7 +220,7 @@ class DryRun:
             run, held = self._pass(0, tokens)
             for layer in self._network.moe_layers[:1]:
                 self._dispatcher.offer(0, run.x, run.routing, slice(0, tokens))
-                mixture = self._dispatcher.prefill(0, run.x, run.routing, run.mark)
+                mixture = self._dispatcher.prefill(0, run.x, run.routing, run.mark, run.predict)
                 batch, routed = run.chunks[0].batch, Routed(run.x[:rows], 1.0, None)
                 layer.finish(
                     batch, run.residual[:rows], routed, layer.moe.begin_shared(batch, routed.x), mixture[:rows]

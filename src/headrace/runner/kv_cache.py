@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import accumulate, count
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -101,9 +102,8 @@ class KVCache:
                 held.far.append(on_host if beyond >= 0 else new_unit())
         self._update_ceiling()
         for index, (pages, far) in enumerate(zip(layout.pages, layout.is_far, strict=True)):
-            starts = torch.tensor((held.far if far else held.near)[first:end])
-            with self.pool.stream.current():
-                pages.table[slot, first:end] = starts + layout.offsets[far][index]
+            starts = np.array((held.far if far else held.near)[first:end], np.int64) + layout.offsets[far][index]
+            self.pool.stream.copy(pages.table[slot, first:end].data_ptr(), starts.ctypes.data, starts.nbytes)
 
     def truncate(self, slot: int, length: int) -> None:
         """Free the pages that so many tokens do not need."""

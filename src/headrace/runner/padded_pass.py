@@ -155,4 +155,4 @@ class PaddedPass(PrefillPass):
             self._all_routing.experts[end:] = NO_EXPERT
             self._expert_graphs[index].replay()
         else:
-            self.dispatcher.prefill(index, self.x[:end], self.routing, self.mark)
+            self.dispatcher.prefill(index, self.x[:end], self.routing, self.mark, self.predict)

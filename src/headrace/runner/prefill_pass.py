@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from itertools import pairwise
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from headrace.device.memory import aligned
@@ -51,6 +53,7 @@ class PrefillPass(Forward):
         self.x = empty(count, network.width, dtype=self.ops.experts.row_type)
         shape = count, network.experts_per_token
         self.routing = Routing(empty(*shape, dtype=torch.int32), empty(*shape))
+        self._predicted = Routing(empty(*shape, dtype=torch.int32), empty(*shape))
         self._weights = empty(count, network.streams)
         self._gates = empty(count)
         self.chunks: list[SubChunk] = []
@@ -121,4 +124,11 @@ class PrefillPass(Forward):
         return routed
 
     def _experts(self, index: int, routed: Sequence[Routed]) -> Mixture:
-        return self.dispatcher.prefill(index, self.x, self.routing, self.mark)
+        return self.dispatcher.prefill(index, self.x, self.routing, self.mark, self.predict)
+
+    def predict(self, index: int) -> NDArray[np.int32]:
+        """What a later layer's router makes of the first sub-chunk as it is now. It changes no result."""
+        chunk = self.chunks[0]
+        with self._transient():
+            self.network.moe_layers[index].route(chunk.batch, chunk.residual, out := self._predicted[chunk.rows])
+        return out.experts.cpu().numpy()

@@ -61,7 +61,10 @@ class SamplerState:
         penalties = sampling.presence_penalty, sampling.frequency_penalty, sampling.repetition_penalty
         record = (divmod(int(seed) % 2**64, 2**32), *filters, sampling.temperature, *penalties)
         self.settings[slot].copy_(torch.from_numpy(np.array([record], SETTINGS).view(np.uint8)))
-        self.bias[slot].copy_(torch.from_numpy(bias))
+        if sampling.logit_bias:
+            self.bias[slot].copy_(torch.from_numpy(bias))
+        else:
+            self.bias[slot].zero_()
         self.counts[slot].zero_()
 
     def recount(self, slot: int, generated: NDArray[np.int32]) -> None:
