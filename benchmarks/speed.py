@@ -42,10 +42,7 @@ class Race:
 
 
 RACES = {
-    "agent": Race("", agent=True),
-    "agent-mtp": Race("--mtp {folder}/drafts/0.7.gguf", agent=True),
     "agent-24GiB-mtp": Race("--vram 24GiB --mtp {folder}/drafts/0.7.gguf", "", agent=True),
-    "agent-12GiB": Race("--vram 12GiB", "", agent=True),
     "agent-link-25": Race("--vram 12GiB", agent=True, profile="--link 25"),
     "agent-link-25-mtp": Race("--vram 12GiB --mtp {folder}/drafts/0.7.gguf", "", agent=True, profile="--link 25"),
     "agent-link-25-6-cores": Race("--vram 12GiB", agent=True, profile="--link 25", cores=6),
@@ -53,14 +50,14 @@ RACES = {
     "link-6.7": Race("--vram 12GiB", "512:1,8192:512", profile="--link 6.7"),
     "agent-small-card": Race("--vram 12GiB", "32768:1", agent=True, profile="--link 25 --arch 86 --processors 32"),
     "12GiB-first-start": Race("--vram 12GiB", "512:1", warmup="34120:512", cold=True),  # 98% of the context
-    "12GiB": Race("--vram 12GiB", PROMPTS, repeat=3),
+    "12GiB": Race("--vram 12GiB", PROMPTS, repeat=3, agent=True),
     "24GiB": Race("--vram 24GiB", PROMPTS),
-    "resident": Race("", PROMPTS, repeat=3),
+    "resident": Race("", PROMPTS, repeat=3, agent=True),
     "resident-unsplit": Race("--split-activations off", PROMPTS, repeat=3),
     "12GiB-mtp": Race("--vram 12GiB --mtp {folder}/drafts/0.7.gguf", PROMPTS, repeat=3),
     "24GiB-mtp": Race("--vram 24GiB --mtp {folder}/drafts/0.7.gguf"),
-    "resident-mtp": Race("--mtp {folder}/drafts/0.7.gguf", repeat=3, grammar=True),
-    "resident-wrong-drafts": Race("--mtp {folder}/drafts/0.gguf"),
+    "resident-mtp": Race("--mtp {folder}/drafts/0.7.gguf", repeat=3, agent=True, grammar=True),
+    "resident-wrong-drafts": Race("--mtp {folder}/drafts/0.gguf", repeat=3),
     "12GiB-wrong-drafts": Race("--vram 12GiB --mtp {folder}/drafts/0.gguf", "512:1,3400:1,8192:512", repeat=3),
     "resident-timing": Race("--timing", "32768:1", warmup="32768:1"),
     "resident-four": Race("--parallel 4", "512:512,8192:512", clients=4),

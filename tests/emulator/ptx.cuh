@@ -173,9 +173,9 @@ DEVICE float rsqrtf(float x) { return 1 / sqrtf(x); }
 #define __logf logf
 
 DEVICE u8* dynamic_shared() { return emulator::shared; }
-DEVICE void wait_for_inputs() {}
+DEVICE void let_next_start() {}
+template <bool HOLD = false> DEVICE void wait_for_inputs() {}
 DEVICE void prefetch(const void*) {}
-DEVICE void prefetch_near(const void*) {}
 template <class T> DEVICE T* global_at(i64 address) { return (T*)address; }
 DEVICE void copy_async(void* to, const void* from) { *(uint4*)to = *(const uint4*)from; }
 DEVICE void copy_async_once(u8* to, const u8* from, int offset, bool wanted) {

@@ -52,7 +52,7 @@ def stack_and_shared_bytes(binary):
 def copies_once(variant):
     """Whether the kernel calls `copy_async_once`. Disassembling the others too would take minutes."""
     source = (SOURCES / variant.kernel.file).read_text() if isinstance(variant.kernel, CudaKernel) else ""
-    return any(name in source for name in ("copy_async_once", "stage<true>", '"matvec.cuh"'))
+    return any(name in source for name in ("copy_async_once", "stage<true>", "stage_along_rows", '"matvec.cuh"'))
 
 
 def illegal_instructions(binary):

@@ -312,7 +312,7 @@ class DecodeAttention(CardAttention):
         processors, indexer = self.launcher.card.processors, heads.indexer
         if _is_wide(heads):
             return max(1, min(2 * MAX_SPLITS, processors // _head_groups(heads, WIDE_QUERIES)))
-        splits = min(MAX_SPLITS, cdiv(2 * processors, _head_groups(heads)))
+        splits = max(1, min(MAX_SPLITS, processors // _head_groups(heads)))
         keys = (indexer.budget + 1) * indexer.ratio - 1 if indexer else _window(heads)
         return min(splits, cdiv(keys, TILE * self._warps(heads))) if keys else splits
 

@@ -17,6 +17,19 @@ struct Fragment {
   }
 };
 
+// THREADS threads copy a slice of each of `rows` rows, at most ROWS, and neighbours take neighbouring bytes.
+// A row's copy starts on the 16-byte boundary before its slice, and goes to `to + place(row)`.
+template <int THREADS, int ROWS, int ROW, int SLICE_BYTES, int CHUNKS, class Place>
+DEVICE void stage_along_rows(u8* to, const u8* first, int rows, u32 slice, Place place) {
+#pragma unroll
+  for (u32 base = 0; base < ROWS * CHUNKS; base += THREADS) {
+    u32 index = base + threadIdx.x % THREADS, row = index / CHUNKS, chunk = 16 * (index % CHUNKS);
+    u32 start = ((row * ROW + slice * SLICE_BYTES) & ~15) + chunk;
+    bool wanted = (int)row < min(rows, ROWS) && start < row * ROW + min((slice + 1) * SLICE_BYTES, (u32)ROW);
+    copy_async_once(to + place(row) + chunk, first + start, 0, wanted);
+  }
+}
+
 // tile_bytes() in tiles.py repeats the arithmetic of BYTES.
 template <class F, int COLUMNS, int SLICE>
 struct Tile {
@@ -39,6 +52,14 @@ struct Tile {
         if (ONCE) copy_async_once(into, from, at, at < left);
         else if (at < left) copy_async(into + at, from + at);
     }
+  }
+
+  // The same, by several warps.
+  template <int WARPS>
+  MEMBER void stage_together(u8* to, const u8* first, int rows, u32 slice) {
+    if (WARPS == 1) return stage<true>(to, first, rows, slice);
+    auto place = [](u32 row) { return (row % 2 * 8 + row / 2) * PITCH; };
+    stage_along_rows<32 * WARPS, 16, ROW, SLICE_BYTES, CHUNKS>(to, first, rows, slice, place);
   }
 
   // Past the row's end a lane repeats the step's first columns, so the right operand must be zero there.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from math import gcd
 
-from headrace.device.launcher import Card
+from headrace.device.launcher import Card, cdiv
 from headrace.formats.blocks import BlockType
 from headrace.formats.dequantize import codebook
 from headrace.kernels.blocks.gpu import has_grid
@@ -12,9 +12,10 @@ from headrace.kernels.blocks.gpu import has_grid
 STEP = 128  # columns
 MAX_MATVEC_WARPS = 12
 USUAL_TURNS = 2  # a warp's start costs half a slice
-WANTED_WARPS = 24  # for each processor, from one launch
+WANTED_WARPS = 80  # for each processor, from one launch
 RESIDENT_WARPS = 32  # which caps their registers, so that one block's loads overlap another's decoding
 QUANTIZED_BYTES = 80  # of 32 inputs of the integer products
+WHOLE_ROW = 768  # columns of a down matrix that are staged in one slice
 GROUPED_WARPS = 8  # for each processor: two for each scheduler, so that one decodes while the other multiplies
 MAX_PROJECTED_ROWS = 336  # whose sums for 16 tokens fit in a warp's registers
 
@@ -90,20 +91,24 @@ def books_bytes(*blocks: BlockType) -> int:
 Groups = tuple[tuple[BlockType, ...], ...]  # the products of one launch: a type each, or two for a gated one
 
 
+def _turn_bytes(blocks: tuple[BlockType, ...], warps: int) -> int:
+    team = warps if all(block.size >= block.values for block in blocks) else 1
+    return len(blocks) * warps // team * max(tile_bytes(block, team * slice_of(*blocks)) for block in blocks)
+
+
 def shape_of(groups: Groups, warps: int, buffers: int) -> MatvecShape:
     threads = 32 * warps * len(groups[0])
-    stages = (len(blocks) * max(tile_bytes(block, slice_of(*blocks)) for block in blocks) for blocks in groups)
-    shared = max(books_bytes(*blocks) + buffers * warps * stage for blocks, stage in zip(groups, stages, strict=True))
+    shared = max(books_bytes(*blocks) + buffers * _turn_bytes(blocks, warps) for blocks in groups)
     return MatvecShape(warps, threads, buffers, shared, max(1, 32 * RESIDENT_WARPS // threads))
 
 
 @cache
 def matvec_shape(card: Card, groups: Groups, columns: int, tiles: int) -> MatvecShape:
-    slices = -(-columns // slice_of(*groups[0]))
-    wanted = max(-(-WANTED_WARPS * card.processors // (tiles * len(groups[0]))), slices // USUAL_TURNS)
+    slices = cdiv(columns, slice_of(*groups[0]))
+    wanted = max(cdiv(WANTED_WARPS * card.processors, tiles * len(groups[0])), slices // USUAL_TURNS)
     shapes = (
-        shape_of(groups, -(-slices // turns), buffers)
-        for turns in range(-(-slices // min(wanted, MAX_MATVEC_WARPS)), slices + 1)
+        shape_of(groups, cdiv(slices, turns), buffers)
+        for turns in range(cdiv(slices, min(wanted, MAX_MATVEC_WARPS)), slices + 1)
         for buffers in (turns, min(turns, 2))
     )
     limit = min(card.shared_bytes, 80 * 1024)
@@ -112,18 +117,23 @@ def matvec_shape(card: Card, groups: Groups, columns: int, tiles: int) -> Matvec
 
 def project_shape(rows: int, columns: int) -> tuple[int, int, int]:
     """For a float32 product alone: its threads, the runs of eight weights that each holds, and its resident blocks."""
-    return 32 * -(-columns // 256), 8 if rows >= 1024 and columns <= 4096 else 4, 2 if columns <= 2560 else 1
+    return 32 * cdiv(columns, 256), 8 if rows >= 1024 and columns <= 4096 else 4, 2 if columns <= 2560 else 1
 
 
 @cache
-def routed_shape(blocks: tuple[BlockType, ...], rows: int, columns: int, tokens: int) -> RoutedShape:
+def routed_shape(card: Card, blocks: tuple[BlockType, ...], rows: int, columns: int, tokens: int) -> RoutedShape:
     """`blocks` has two types for a gated product. No shape changes a bit of the result."""
-    slices, own = -(-columns // 256), 1 if len(blocks) == 2 or rows % 32 else 2
-    shapes = [
-        RoutedShape(blocks, 4, own, 256, buffers, 1 if tokens == 1 else 4, 6)
-        for buffers in range(slices, min(slices, 2) - 1, -1)
-    ]
-    return next((shape for shape in shapes if shape.shared <= 32 * 1024), shapes[-1])
+    owns, tokens = [own for own in (4, 2, 1) if rows % (16 * own) == 0], 1 if tokens == 1 else 4
+    shapes = []
+    if len(blocks) == 1 and columns <= WHOLE_ROW:
+        shapes += [RoutedShape(blocks, 4, own, 256 * cdiv(columns, 256), 1, tokens, 4) for own in owns[:2]]
+    own = 1 if len(blocks) == 2 else min(2, owns[0])
+    for size in (512, 256):
+        slices = cdiv(columns, size)
+        counts = range(slices, min(slices, 2) - 1, -1)
+        shapes += [RoutedShape(blocks, 4, own, size, buffers, tokens, 6) for buffers in counts]
+    limit = max(32 * 1024, card.shared_bytes // 5)
+    return next((shape for shape in shapes if shape.shared <= limit), shapes[-1])
 
 
 @cache
@@ -149,10 +159,10 @@ def project_tiles(card: Card, rows: int, parts: int, split_weights: bool, is_sho
     """
     tile_rows, columns, warps = 64, 32, 4
     if card.arch == 90 and is_short:
-        tile_rows, columns = min(64, 16 * -(-rows // 16)), 128
+        tile_rows, columns = min(64, 16 * cdiv(rows, 16)), 128
     elif card.arch == 90:
-        count = max(-(-rows // MAX_PROJECTED_ROWS), 2 // parts)
-        tile_rows = 16 * -(-rows // (16 * count))
+        count = max(cdiv(rows, MAX_PROJECTED_ROWS), 2 // parts)
+        tile_rows = 16 * cdiv(rows, 16 * count)
         columns = 128 if tile_rows <= 64 else 32 if split_weights else 64
         warps = 8 if count * parts >= 4 and tile_rows > 64 else 4  # a sub-chunk should fill the processors
     sizes = {"TILE_TOKENS": 16 * warps, "TILE_ROWS": tile_rows, "TILE_COLUMNS": columns}

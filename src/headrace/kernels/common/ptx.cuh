@@ -14,16 +14,24 @@ DEVICE u8* dynamic_shared() {
   return bytes;
 }
 
-// A kernel may start while the one before it runs. Until this call it may touch only weights; every thread must
-// make the call, even one with nothing to do. Do not mark other inputs __restrict__, or loads move above it.
-DEVICE void wait_for_inputs() {
+DEVICE void let_next_start() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;\n griddepcontrol.launch_dependents;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
 }
 
+// A kernel may start while the one before it runs. Until this call it may touch only weights; every thread must
+// make the call, even one with nothing to do. Do not mark other inputs __restrict__, or loads move above it.
+// The next kernel starts once every block has ended or called let_next_start(), which this does unless it should HOLD.
+template <bool HOLD = false>
+DEVICE void wait_for_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+  if (!HOLD) let_next_start();
+}
+
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
-DEVICE void prefetch_near(const void* address) { asm volatile("prefetch.global.L1 [%0];" ::"l"(address)); }
 
 // Tells the compiler that an address from a table is not in shared memory.
 template <class T>

@@ -160,7 +160,7 @@ class CardExperts(Experts):
     ) -> None:
         def product(inputs: Tensor, blocks: tuple[BlockType, ...], offsets: tuple[int, ...], result: Tensor) -> None:
             rows, columns = (layout.width, layout.hidden) if result is out else (layout.hidden, layout.width)
-            shape = routed_shape(blocks, rows, columns, len(x))
+            shape = routed_shape(self.launcher.card, blocks, rows, columns, len(x))
             self.launcher.cuda(
                 ROUTED,
                 (rows // shape.rows, len(tasks)),

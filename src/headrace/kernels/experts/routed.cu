@@ -49,28 +49,20 @@ struct Band {
   // Copies start on the 16-byte boundary before a slice. The pitch puts a warp's four rows on different banks.
   static constexpr int CHUNKS = (SLICE_BYTES + 16 - F::ALIGN + 15) / 16;
   static constexpr int PITCH = 16 * (F::ALIGN >= 8 ? CHUNKS | 1 : (CHUNKS + 1) / 4 * 4 + 2);
-  static constexpr int BYTES = 4 * WARPS * OWN * PITCH;
+  static constexpr int ROWS = 4 * WARPS * OWN, BYTES = ROWS * PITCH;
 
   // A warp's rows lie WARPS apart, so that they start alike within their 16 bytes.
   MEMBER u32 row(u32 quarter, u32 own) { return (4 * own + quarter) * WARPS + threadIdx.x / 32; }
-  MEMBER u32 place(u32 quarter, u32 own) { return ((own * WARPS + threadIdx.x / 32) * 4 + quarter) * PITCH; }
+  MEMBER u32 place(u32 row) { return ((row / (4 * WARPS) * WARPS + row % WARPS) * 4 + row / WARPS % 4) * PITCH; }
 
   MEMBER void stage(u8* to, const u8* rows, u32 slice) {
-    u32 quarter = threadIdx.x % 32 / 8, chunk = 16 * (threadIdx.x % 8), first = row(quarter, 0) * ROW;
-    u32 start = ((first + slice * SLICE_BYTES) & ~15) + chunk;
-    int left = first + min((slice + 1) * SLICE_BYTES, (u32)ROW) - start;
-#pragma unroll
-    for (int own = 0; own < OWN; own++)
-#pragma unroll
-      for (int at = 0; at < 16 * CHUNKS; at += 128)
-        copy_async_once(to + place(quarter, 0) + chunk, rows + start + own * 4 * WARPS * (ROW - PITCH),
-                        own * 4 * WARPS * PITCH + at, at < left);
+    stage_along_rows<32 * WARPS, ROWS, ROW, SLICE_BYTES, CHUNKS>(to, rows, ROWS, slice, [](u32 row) { return place(row); });
   }
 
   // Group 2 * sub + half of the slice.
   MEMBER Group<F> group(const u8* staged, u32 slice, u32 own, u32 sub, u32 half, const u32* book) {
-    u32 quarter = threadIdx.x % 4, skew = F::ALIGN < 16 ? (row(quarter, 0) * ROW + slice * SLICE_BYTES) & 15 : 0;
-    const u8* block = staged + place(quarter, 0) + skew + sub / (F::VALUES / 32) * F::SIZE + own * 4 * WARPS * PITCH;
+    u32 first = row(threadIdx.x % 4, 0), skew = F::ALIGN < 16 ? (first * ROW + slice * SLICE_BYTES) & 15 : 0;
+    const u8* block = staged + place(first) + own * 4 * WARPS * PITCH + skew + sub / (F::VALUES / 32) * F::SIZE;
     Group<F> out;
     out.decode(block, sub % (F::VALUES / 32), half, book);
     return out;
@@ -94,7 +86,7 @@ routed(const Quantized* x, const Task* tasks, const u32* first_book, const u32* 
   constexpr int BUFFER_BYTES = WEIGHT_BYTES + TOKENS * INPUT_BYTES;
   static_assert(TOKENS <= WARPS && WARPS % 2 == 0 && ROWS % 16 == 0);
   Codebooks books(dynamic_shared(), first_book, second_book);
-  if (GATED) wait_for_inputs();
+  if (GATED) wait_for_inputs<true>();
   const volatile Task& task = tasks[blockIdx.y];  // before the wait, a plain load could see a stale line
   u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   i64 address = task.address, source = task.source;
@@ -106,6 +98,7 @@ routed(const Quantized* x, const Task* tasks, const u32* first_book, const u32* 
   }
   first_offset += ROWS * blockIdx.x * First::ROW, second_offset += ROWS * blockIdx.x * Second::ROW;
   if (source) {
+    if (GATED) let_next_start();  // whose fetches keep the link busy
 #pragma unroll 1
     for (int part = 0; part <= GATED; part++)
       fetch(address, source, part ? second_offset : first_offset, ROWS * (part ? Second::ROW : First::ROW));
@@ -144,9 +137,10 @@ routed(const Quantized* x, const Task* tasks, const u32* first_book, const u32* 
     for (u32 slice = 0; slice < SLICES; slice++) {
       await_older_copies<AHEAD - 1>();
       __syncthreads();
+      if (GATED && !slice) let_next_start();  // whose copies would have delayed this first slice
       if (u32 next = slice + AHEAD; AHEAD < SLICES && next < SLICES) stage_weights(spare, next), stage_inputs(spare, next);
       close_copies();
-#pragma unroll 1
+#pragma unroll 2
       for (u32 step = 0; step < SLICE / 256; step++) {
         u32 sub = 8 * step + lane / 4;
         if (COLUMNS % SLICE && slice * SLICE + 32 * sub >= COLUMNS) break;
