@@ -10,6 +10,11 @@ _UNITS = ("B", "KiB", "MiB", "GiB", "TiB")
 _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]*|,[0-9]{1,2})?|\.[0-9]+)\s*(b|[kmgt]i?b?)?", re.IGNORECASE | re.ASCII)
 
 
+def cdiv(count: int, size: int) -> int:
+    """The quotient, rounded up. Triton's own takes microseconds, which add up in a short pass."""
+    return -(-count // size)
+
+
 def parse_size(text: str) -> int:
     if not (match := _SIZE.fullmatch(" ".join(text.split()))):
         raise HeadraceError(f"{text!r} is not a size: write it like 12GiB, 11.5G or 512MiB")

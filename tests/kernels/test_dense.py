@@ -67,12 +67,12 @@ def test_decode_products_at_awkward_sizes(launcher, scratch, kind):
 
 
 @pytest.mark.parametrize("path", ["prompt", "decode"])
-@pytest.mark.parametrize("kinds", [("IQ3_S", "IQ3_S"), ("Q8_0", "IQ2_XS")])
+@pytest.mark.parametrize("kinds", [("IQ3_S", "IQ3_S"), ("Q8_0", "IQ2_XS"), ("Q8_0", "Q8_0"), ("BF16", "Q8_0")])
 def test_stacked_and_gated_products_of_long_rows(launcher, scratch, path, kinds):
-    parts = [packed(kind, 32, 6656, seed) for seed, kind in enumerate(kinds)]
+    parts = [packed(kind, 32, 7424, seed) for seed, kind in enumerate(kinds)]
     if kinds[0] == kinds[1]:
         parts = [Packed(torch.cat([part.data for part in parts]), parts[0].type)]
-    weights, x, dense = Matrix(tuple(parts)), normal(3, 6656), card_ops(launcher, scratch, path).dense
+    weights, x, dense = Matrix(tuple(parts)), normal(3, 7424), card_ops(launcher, scratch, path).dense
     for name in ("linear", "gated"):
         actual = getattr(dense, name)(x.to(launcher.device), matrix_on(launcher.device, weights))
         assert relative_error(actual, getattr(Dense(), name)(x, weights)) < 2e-3

@@ -217,6 +217,11 @@ def test_the_bits_are_those_for_any_number_of_rows(launcher, scratch, case, toke
     check_integer_bits(launcher, scratch, layout_of(case), tokens)
 
 
+@pytest.mark.parametrize("case", [(2304, 32, "Q4_K", "IQ3_S", "Q5_1"), (64, 608, "Q5_0", "Q5_0", "Q5_0")], ids=str)
+def test_the_bits_are_those_for_rows_longer_than_the_buffers_or_staged_whole(launcher, scratch, case):
+    check_integer_bits(launcher, scratch, layout_of(case), 3)
+
+
 def check_decode(launcher, scratch, layout, slots):
     """Two layers of six experts share the slots."""
     device, experts = launcher.device, card_ops(launcher, scratch, "decode").experts

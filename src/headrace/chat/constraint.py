@@ -14,6 +14,7 @@ from headrace.chat.triggers import Trigger, trigger_for
 from headrace.errors import HeadraceError
 from headrace.formats.tokenizer import Tokenizer
 from headrace.request import Constraint
+from headrace.sizes import cdiv
 
 
 class Constraints:
@@ -58,7 +59,7 @@ class Constraints:
 
     def _all_but_stops(self) -> bytes:
         bits = (1 << self._vocab_size) - 1 - sum(1 << token for token in self._tokenizer.stop_ids)
-        return bits.to_bytes(-(-self._vocab_size // 32) * 4, "little")
+        return bits.to_bytes(cdiv(self._vocab_size, 32) * 4, "little")
 
     def _vocabulary(self) -> LLTokenizer:
         """Built at first use, since it takes about a second for a large vocabulary."""

@@ -8,6 +8,7 @@ from enum import Enum, auto
 from headrace.chat.events import CallEnd
 from headrace.chat.parser import ReplyForm, ReplyParser
 from headrace.formats.tokenizer import Tokenizer
+from headrace.sizes import cdiv
 
 MAX_ANSWER_ROOM = 4096  # a quarter of the output limit is kept for the answer, up to this many tokens
 MAX_BLANK_TOKENS = 16  # for which a stop is forbidden, while the answer is still blank
@@ -39,7 +40,7 @@ class ReasoningSteering:
         self._gap = [] if is_bound else tokenizer.encode(think.gap, special=True)
         # A model that is left free to call may reason on instead. The second closing has all of the gap.
         self._first_gap = tokenizer.encode(think.gap_before_call, special=True) if form.tools and not is_bound else []
-        most = max_tokens - min(-(-max_tokens // 4), MAX_ANSWER_ROOM) - len(self._gap)
+        most = max_tokens - min(cdiv(max_tokens, 4), MAX_ANSWER_ROOM) - len(self._gap)
         self._left = (most if budget is None else min(most, budget)) - len(self._closing)  # until the closing begins
         self._phase = _Phase.REASONING if form.in_reasoning else _Phase.START
         self._pieces: list[str] = []
@@ -126,4 +127,4 @@ class ReasoningSteering:
         return CallEnd(whole=True) in parser.take()
 
     def _mask(self, bits: int) -> bytes:
-        return bits.to_bytes(-(-self._tokenizer.vocab_size // 8), "little")
+        return bits.to_bytes(cdiv(self._tokenizer.vocab_size, 8), "little")

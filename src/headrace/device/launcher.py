@@ -33,11 +33,6 @@ POINTER_TYPES = {
 HIDDEN_ARGUMENTS = 4  # Triton appends pointers to scratch that our kernels do not use
 
 
-def cdiv(count: int, size: int) -> int:
-    """The quotient, rounded up. Triton's own takes microseconds, which add up in a short pass."""
-    return -(-count // size)
-
-
 @dataclass(frozen=True)
 class Card:
     arch: int  # 86 for sm_86

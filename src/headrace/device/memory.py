@@ -9,11 +9,13 @@ from types import SimpleNamespace
 import torch
 from torch import Tensor
 
+from headrace.sizes import cdiv
+
 ALIGNMENT = 256
 
 
 def aligned(nbytes: int, alignment: int = ALIGNMENT) -> int:
-    return -(-nbytes // alignment) * alignment
+    return cdiv(nbytes, alignment) * alignment
 
 
 def view_at(address: int, nbytes: int, device: torch.device) -> Tensor:

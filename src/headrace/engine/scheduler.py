@@ -21,6 +21,7 @@ from headrace.request import MIN_SNAPSHOT_GAP, Echo, Event, Finish, Progress, Re
 from headrace.runner.decode import Sampled
 from headrace.runner.prefill_pass import SCORED_ROWS, PrefillPass
 from headrace.runner.runner import ModelRunner
+from headrace.sizes import cdiv
 
 SNAPSHOT_INTERVAL = 16384
 PREFILL_SLICE_S = 0.04  # a prefill runs so long between the other requests' steps, in whole layers
@@ -147,7 +148,7 @@ class Scheduler:
         # is kept, since the ends decide the bits. A cache hit off the grid has moved them already.
         earliest = state.cached_tokens + MIN_SNAPSHOT_GAP if state.cached_tokens % grid else 0
         cuts = {at for at in state.request.snapshot_at if start < at <= end and at >= earliest}
-        interval = -(-SNAPSHOT_INTERVAL // grid) * grid
+        interval = cdiv(SNAPSHOT_INTERVAL, grid) * grid
         regular = range(start // interval * interval + interval + start % grid, end, interval)
         wanted = cuts | {at for at in (*regular, end) if at < sequence.length}
         snapshots = {at: snapshot for at in sorted(wanted) if (snapshot := self.prefixes.begin(keys[:at]))}

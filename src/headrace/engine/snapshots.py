@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from headrace.device.streams import HostBuffer
 from headrace.layers.batch import Stateful
 from headrace.runner.runner import Extent, ModelRunner
+from headrace.sizes import cdiv
 from headrace.system import discard_pages
 
 
@@ -61,7 +62,7 @@ class SnapshotStore:
         sizes = [sum(size for _, _, size in runner.state_extents(0, each)) for each in runner.blocks]
         *offsets, state_bytes = [0, *accumulate(sizes)]
         self._offsets = dict(zip(map(id, runner.blocks), offsets, strict=True))
-        self.state_blocks = -(-state_bytes // self.block_bytes)
+        self.state_blocks = cdiv(state_bytes, self.block_bytes)
 
     @property
     def free_blocks(self) -> int:

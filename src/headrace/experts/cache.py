@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from headrace.device.memory import Stack
 from headrace.kernels.operands import FREE, RESERVED, BlobLayout, LayerSlots, SlotTable
+from headrace.sizes import cdiv
 
 HALF_LIFE = 32
 LONG_HALF_LIFE = 8192  # of the use counts, which decide an expert's tier and a new start's cache
@@ -73,7 +74,7 @@ def lay_slots(
 def slack_bytes(layouts: Sequence[BlobLayout]) -> int:
     """A run of slots this much longer than another has at least as many of each size."""
     counts = Counter(layout.nbytes for layout in layouts)
-    return 3 * -(-sum(layout.nbytes for layout in layouts) // min(counts.values(), default=1))
+    return 3 * cdiv(sum(layout.nbytes for layout in layouts), min(counts.values(), default=1))
 
 
 class ExpertCache:

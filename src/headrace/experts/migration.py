@@ -15,6 +15,7 @@ from headrace.experts.cache import lowest
 from headrace.experts.link import Link
 from headrace.experts.pool import Pool
 from headrace.experts.store import Places, Tier
+from headrace.sizes import cdiv
 
 ROUND_BYTES = 192 << 20  # the most that enters a tier in one round
 MARGIN = 2.0  # an expert must be so many times as much used as the one whose home it takes
@@ -122,7 +123,7 @@ class Migration:
         for experts, residents in self._classes:
             own, scores, uses = tiers[experts], cache.scores[experts], cache.uses[experts]
             cached = cache.slots[experts] >= 0
-            most = -(-ROUND_BYTES * len(experts) // (total * int(self._store.sizes[experts[0]])))
+            most = cdiv(ROUND_BYTES * len(experts), total * int(self._store.sizes[experts[0]]))
             if lacking := residents - int((own == Tier.CARD).sum()):  # a long pass or context has taken their room
                 best = np.flatnonzero(cached & (own > Tier.PINNED))
                 best = best[lowest(-(own[best] + uses[best] / (1 + uses[best])), min(lacking, len(best)))]
@@ -136,7 +137,7 @@ class Migration:
                 if not (is_idle or self._is_all_pinned or (own == Tier.FILE).any()):  # only trades without a copy
                     is_hot &= (own == Tier.UNPINNED) & (tier == Tier.CARD)
                 hot, cold = np.flatnonzero(is_hot), np.flatnonzero(own == tier)
-                count = min(most if is_urgent or is_idle else -(-most // 8), len(hot), len(cold))
+                count = min(most if is_urgent or is_idle else cdiv(most, 8), len(hot), len(cold))
                 worth = scores if tier == Tier.CARD and is_crowded and not is_idle else uses
                 hot, cold = hot[lowest(-worth[hot], count)], cold[lowest(worth[cold], count)]
                 gains = worth[hot] > MARGIN * worth[cold]

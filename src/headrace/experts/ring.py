@@ -13,6 +13,7 @@ from torch import Tensor
 from headrace.device.streams import Event, Stream
 from headrace.experts.link import Link
 from headrace.kernels.operands import LayerSlots
+from headrace.sizes import cdiv
 
 MAX_BATCH_BYTES = 192 << 20  # larger batches save launches, but make the last one of a layer wait longer
 
@@ -55,7 +56,7 @@ class Ring:
             return [ExpertBatch.at_hand(layer)]
         assert size <= self.nbytes
         most = max(1, min(self.nbytes // 3, MAX_BATCH_BYTES) // size)
-        parts, batches = np.array_split(missing, -(-len(missing) // most)), []
+        parts, batches = np.array_split(missing, cdiv(len(missing), most)), []
         bounds = [owned.start, *(int(part[0]) for part in parts[1:]), owned.stop]
         for index, part in enumerate(parts):
             if self._next + len(part) * size > self.address + self.nbytes:

@@ -9,6 +9,7 @@ from headrace.kernels.operands import PAGE_TOKENS, Activation, Matrix, Packed, P
 from headrace.layers.batch import Batch
 from headrace.layers.loader import Loader
 from headrace.layers.rope import Rope, read_rope
+from headrace.sizes import cdiv
 
 CACHE_TYPES = {"fp32": torch.float32, "fp16": torch.float16, "int8": torch.int8}
 MAX_WINDOW = 1 << 20
@@ -122,7 +123,7 @@ def _ring(loader: Loader, layout: CacheLayout, tokens: int) -> tuple[Window, Pag
     """It is recurrent state, as a delta net's is: a snapshot copies it, and it cannot be rewound."""
     require(loader, tokens <= MAX_WINDOW, f"sliding_window must not exceed {MAX_WINDOW:,}")
     window = Window(tokens, loader.zeros(loader.slots, Window.pages_for(tokens), layout.nbytes, dtype=torch.uint8))
-    table = loader.constant(window.addresses(-(-loader.context // PAGE_TOKENS)))
+    table = loader.constant(window.addresses(cdiv(loader.context, PAGE_TOKENS)))
     return window, Pages(table, layout.nbytes, offloadable=False)
 
 
@@ -159,7 +160,7 @@ def _indexer(loader: Loader, ratio: int, rope: Rope) -> tuple[Matrix, Indexer]:
         key_norm=_head_norm(loader, "indexer.k_norm", width, rope),
         dtype=dtype,
         pages=loader.pages(
-            -(-PAGE_TOKENS // ratio) * width * dtype.itemsize, lookahead=ratio - 1 if PAGE_TOKENS % ratio else 0
+            cdiv(PAGE_TOKENS, ratio) * width * dtype.itemsize, lookahead=ratio - 1 if PAGE_TOKENS % ratio else 0
         ),
         tail=loader.tail(ratio - 1, width),
     )

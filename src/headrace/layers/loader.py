@@ -16,6 +16,7 @@ from headrace.formats.blocks import BLOCK_TYPES
 from headrace.formats.checkpoint import Checkpoint, StoredTensor
 from headrace.formats.dequantize import dequantize
 from headrace.kernels.operands import PAGE_TOKENS, Matrix, Packed, Pages
+from headrace.sizes import cdiv
 
 CacheType = Literal["fp32", "fp16", "int8"]
 NVFP4 = BLOCK_TYPES["NVFP4"]
@@ -141,5 +142,5 @@ class Loader:
         return self.recurrent(reach + self.run_rows, width)
 
     def pages(self, nbytes: int, offloadable: bool = False, lookahead: int = 0) -> Pages:
-        table = self.zeros(self.slots, -(-self.context // PAGE_TOKENS), dtype=torch.int64)
+        table = self.zeros(self.slots, cdiv(self.context, PAGE_TOKENS), dtype=torch.int64)
         return Pages(table, nbytes, offloadable, lookahead)

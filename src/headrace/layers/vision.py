@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from headrace.device.memory import Stack, aligned
 from headrace.formats.mmproj import EncoderFile, Part
+from headrace.sizes import cdiv
 
 SLAB_TOKENS = 1024  # at a time. Only a slab's norm and attention take memory outside the scratch.
 ROPE_BASE = 1e4
@@ -40,7 +41,7 @@ class Encoding:
         self._cos, self._sin = (empty(patches, 1, 1, width // file.heads // 2, dtype=dtype) for _ in range(2))
         self._normed = empty(slab, width, dtype=dtype)
         self._wide = empty(slab * max(file.hidden, width, 3 * file.patch**2, file.table_side**2), dtype=dtype)
-        self._product = empty(slab * max(width, -(-file.out_width // group)))
+        self._product = empty(slab * max(width, cdiv(file.out_width, group)))
         sizes = (
             sum(aligned(self._type_of(name).itemsize * prod(part[name].shape)) for name in part) for part in file.parts
         )

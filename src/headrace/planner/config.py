@@ -16,6 +16,7 @@ from headrace.models import check_architecture, has_mtp
 from headrace.models.network import is_dense
 from headrace.runner.plan import EngineConfig
 from headrace.settings import Default, Settings
+from headrace.sizes import cdiv
 
 DEFAULT_CONTEXT = 65536
 OLDEST_ARCH = 75
@@ -83,7 +84,7 @@ def configure(checkpoint: Checkpoint, mtp: Checkpoint | None, settings: Settings
         settings=settings,
         context=context,
         sub_chunk=sub_chunk,
-        longest_pass=min(longest // sub_chunk, -(-context // sub_chunk)) * sub_chunk,
+        longest_pass=min(longest // sub_chunk, cdiv(context, sub_chunk)) * sub_chunk,
         cache_type=settings.kv or ("fp32" if exact else "fp16"),
         roundings=Roundings.named(split) if split else Roundings(),
         caches_experts=not dense and (has_card or any(value is not None for value in asked)),

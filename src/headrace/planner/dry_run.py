@@ -32,6 +32,7 @@ from headrace.runner.load import open_lane
 from headrace.runner.plan import EngineConfig, LaneSpec, StagePlan, StageSpec, Workspace
 from headrace.runner.prefill_pass import PrefillPass
 from headrace.runner.step import DecodeStep
+from headrace.sizes import cdiv
 
 SPARE_BYTES = 8 << 20  # for the padding of sub-chunks, and layers whose types differ from the first one's
 # Rings are measured in layers of their shard's experts. With a whole layer, a peer finishes each sub-chunk as it comes.
@@ -185,7 +186,7 @@ class DryRun:
     def _pass_lengths(self) -> list[int]:
         """They double up to a quarter of a sub-chunk, and then go up by such quarters."""
         grid, longest = self._config.sub_chunk, self._config.longest_pass
-        quarters = [-(-grid * count // 4) for count in range(1, 4 * longest // grid + 1)]
+        quarters = [cdiv(grid * count, 4) for count in range(1, 4 * longest // grid + 1)]
         return sorted({*(size for size in (64, 128, 256, 512) if size < quarters[0]), *quarters})
 
     def _workspaces(self, tokens: int) -> list[Workspace]:

@@ -13,10 +13,11 @@ from headrace.device.memory import aligned
 from headrace.device.streams import HostBuffer
 from headrace.experts.pool import Pool
 from headrace.kernels.operands import PAGE_TOKENS, Pages
+from headrace.sizes import cdiv
 
 
 def pages_for(tokens: int) -> int:
-    return -(-tokens // PAGE_TOKENS)
+    return cdiv(tokens, PAGE_TOKENS)
 
 
 class PageLayout:
@@ -41,7 +42,7 @@ class PageLayout:
     def pool_bytes(self, tokens: int) -> int:
         pages = pages_for(tokens)
         far_units = min(pages, self.resident_pages or 0) if self.far_bytes else 0
-        return (-(-pages // self.near_per_unit) + far_units) * self.unit_bytes
+        return (cdiv(pages, self.near_per_unit) + far_units) * self.unit_bytes
 
     def host_pages(self, tokens: int) -> int:
         return max(0, pages_for(tokens) - (self.resident_pages or 0)) if self.far_bytes else 0

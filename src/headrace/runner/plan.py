@@ -18,6 +18,7 @@ from headrace.layers.loader import CacheType
 from headrace.models.network import Network
 from headrace.runner.kv_cache import PageLayout
 from headrace.settings import PeerRoute, Settings
+from headrace.sizes import cdiv
 
 HOME_PASS_TOKENS = 8192  # residents leave room for a pass of this length
 HELPED_CHUNKS = 2  # a prompt of so many sub-chunks is not pipelined, and the idle stages help with it instead
@@ -229,9 +230,9 @@ class Plan:
         `other_bytes` is each stage's KV cache of other sequences. Sub-chunks are counted from `start`.
         """
         grid = self.config.sub_chunk
-        chunks = -(-(end - start) // grid)
-        for count in range(-(-chunks // self._best_chunks(end - start)), chunks + 1):
-            size = -(-chunks // count)
+        chunks = cdiv(end - start, grid)
+        for count in range(cdiv(chunks, self._best_chunks(end - start)), chunks + 1):
+            size = cdiv(chunks, count)
             bounds = sorted({start, *(min(end, start + (index + 1) * size * grid) for index in range(most))})
             tokens = min(size * grid, bounds[-1] - start)
             if all(
@@ -249,7 +250,7 @@ class Plan:
         if tokens <= config.helped_tokens or not seconds:
             return config.helped_tokens // config.sub_chunk
         totals = [
-            (-(-tokens // (chunks * config.sub_chunk)) - 1) * max(each) + sum(each)
+            (cdiv(tokens, chunks * config.sub_chunk) - 1) * max(each) + sum(each)
             for chunks, each in enumerate(seconds, 1)
         ]
         return 1 + totals.index(min(totals))

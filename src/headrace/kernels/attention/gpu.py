@@ -11,12 +11,13 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from headrace.device.compiler import CudaKernel
-from headrace.device.launcher import Launcher, cdiv
+from headrace.device.launcher import Launcher
 from headrace.device.memory import Stack, aligned
 from headrace.errors import HeadraceError
 from headrace.kernels.attention.flash import MOST_SPLITS, WAVES, attend_tiles, join_tiles
 from headrace.kernels.attention.reference import Attention, Heads, Indexer
 from headrace.kernels.operands import PAGE_TOKENS, Pages, Rows
+from headrace.sizes import cdiv
 
 PREPARE_HEADS = CudaKernel("attention/prepare.cu", "prepare_heads")
 SCORE_BLOCKS = CudaKernel("attention/select.cu", "score_blocks")

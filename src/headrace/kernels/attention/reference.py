@@ -9,6 +9,7 @@ from torch import Tensor
 
 from headrace.device.memory import view_at
 from headrace.kernels.operands import PAGE_TOKENS, Pages, Rows, Span
+from headrace.sizes import cdiv
 
 SLAB_SCORES = 1 << 24  # computed at a time
 HALF_MAX = 65504.0
@@ -72,7 +73,7 @@ class Window:
 
     @staticmethod
     def pages_for(tokens: int) -> int:
-        return -(-(tokens + RING_SLACK - 1) // PAGE_TOKENS)
+        return cdiv(tokens + RING_SLACK - 1, PAGE_TOKENS)
 
     def addresses(self, pages: int) -> Tensor:
         """The table, on the CPU."""
@@ -242,7 +243,7 @@ def _weighted_values(heads: Heads, queries: Tensor, cached: list[Tensor], visibl
 def _pieces(pages: Pages, slot: int, start: int, end: int) -> Iterator[tuple[Tensor, int, int, int]]:
     """The pages that hold these tokens: each one's bytes, its first token, and the part of the range in it."""
     first = start // PAGE_TOKENS
-    for index, address in enumerate(pages.table[slot, first : -(-end // PAGE_TOKENS)].tolist(), first):
+    for index, address in enumerate(pages.table[slot, first : cdiv(end, PAGE_TOKENS)].tolist(), first):
         base = index * PAGE_TOKENS
         yield view_at(address, pages.nbytes, pages.table.device), base, max(start, base), min(end, base + PAGE_TOKENS)
 
@@ -260,8 +261,8 @@ def _page_parts(heads: Heads, slot: int, start: int, end: int) -> Iterator[list[
 def _pooled_parts(indexer: Indexer, slot: int, first: int, last: int) -> Iterator[Tensor]:
     ratio = indexer.ratio
     for page, base, low, high in _pieces(indexer.pages, slot, first * ratio, last * ratio):
-        before = -(-base // ratio)
-        yield page.view(indexer.dtype).view(-1, indexer.width)[-(-low // ratio) - before : -(-high // ratio) - before]
+        before = cdiv(base, ratio)
+        yield page.view(indexer.dtype).view(-1, indexer.width)[cdiv(low, ratio) - before : cdiv(high, ratio) - before]
 
 
 def _narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:

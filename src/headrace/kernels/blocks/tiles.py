@@ -4,10 +4,11 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 from math import gcd
 
-from headrace.device.launcher import Card, cdiv
+from headrace.device.launcher import Card
 from headrace.formats.blocks import BlockType
 from headrace.formats.dequantize import codebook
 from headrace.kernels.blocks.gpu import has_grid
+from headrace.sizes import cdiv
 
 STEP = 128  # columns
 MAX_MATVEC_WARPS = 12
@@ -113,6 +114,11 @@ def matvec_shape(card: Card, groups: Groups, columns: int, tiles: int) -> Matvec
     )
     limit = min(card.shared_bytes, 80 * 1024)
     return next(shape for shape in shapes if shape.shared + 16 * shape.threads * len(groups) <= limit)
+
+
+def row_threads(width: int) -> int:
+    """For a block that takes one row, four values a thread."""
+    return min(640, 32 * cdiv(width, 128))
 
 
 def project_shape(rows: int, columns: int) -> tuple[int, int, int]:

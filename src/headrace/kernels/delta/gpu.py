@@ -9,6 +9,7 @@ from headrace.device.memory import Stack, aligned
 from headrace.errors import HeadraceError
 from headrace.kernels.delta.reference import Commit, Delta, Recurrence
 from headrace.kernels.operands import Rows
+from headrace.sizes import cdiv
 
 PREPARE = CudaKernel("delta/prefill.cu", "delta_prepare")
 SCAN = CudaKernel("delta/prefill.cu", "delta_scan")
@@ -42,7 +43,7 @@ class PrefillDelta(Delta):
         assert rows.span is not None and projected.is_contiguous() and rates.is_contiguous()
         cuda, shape, slot = self.launcher.cuda, _shape(layer), rows.span.slot
         count, heads, width = len(rows), layer.heads, layer.head_width
-        chunks, tiles = -(-count // CHUNK), width // 16
+        chunks, tiles = cdiv(count, CHUNK), width // 16
         out = self.scratch.empty(chunks * CHUNK, heads * width, dtype=torch.float16)
         with self.scratch.scope():
             keys = self.scratch.empty(chunks, layer.key_heads, 3 * tiles * TILE_BYTES, dtype=torch.uint8)
@@ -64,7 +65,7 @@ class PrefillDelta(Delta):
             )  # fmt: skip
         lanes = 1 << (width // 8 - 1).bit_length()
         cuda(
-            GATE, (-(-count * heads * lanes // GATE_THREADS),), GATE_THREADS, projected, layer.norm, out, count,
+            GATE, (cdiv(count * heads * lanes, GATE_THREADS),), GATE_THREADS, projected, layer.norm, out, count,
             layer.epsilon, **shape, LANES=lanes, SILU=layer.gate == "silu",
         )  # fmt: skip
         return out[:count], None

@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 
 from headrace.device.compiler import CudaKernel
-from headrace.device.launcher import Argument, Launcher, cdiv
+from headrace.device.launcher import Argument, Launcher
 from headrace.device.memory import Stack
 from headrace.formats.blocks import BF16
 from headrace.kernels.blocks.gpu import Codebooks
@@ -16,6 +16,7 @@ from headrace.kernels.blocks.tiles import MatvecShape, matvec_shape, project_sha
 from headrace.kernels.dense import split
 from headrace.kernels.dense.reference import Dense, Rounding
 from headrace.kernels.operands import MAX_STEP_ROWS, Activation, Matrix, Packed, padded_rows
+from headrace.sizes import cdiv
 
 EXPAND = CudaKernel("dense/rows.cu", "expand")
 EXPAND_EXACTLY = CudaKernel("dense/rows.cu", "expand_exactly")

@@ -6,7 +6,6 @@ import torch
 from torch import Tensor
 
 from headrace.device.compiler import CudaKernel
-from headrace.device.launcher import cdiv
 from headrace.formats.blocks import BlockType
 from headrace.kernels.blocks.gpu import small_book
 from headrace.kernels.blocks.tiles import QUANTIZED_BYTES, grouped_shape, routed_shape
@@ -24,6 +23,7 @@ from headrace.kernels.operands import (
     Routing,
     SlotTable,
 )
+from headrace.sizes import cdiv
 
 ROUTE = CudaKernel("experts/routing.cu", "route")
 ROUTE_BIASED = CudaKernel("experts/routing.cu", "route_biased")

@@ -1,5 +1,6 @@
 // The prompt's expert products: each expert is read in place, through a table of addresses, for all its tokens.
 // A warp holds two tiles (gate and up, or 32 down rows), and decodes each fragment once for up to TOKENS tokens.
+#include "lookup.cuh"
 #include "terms.cuh"
 #include "tile.cuh"
 
@@ -87,7 +88,7 @@ struct Work {
 // Blocks draw tickets until the experts [begin, end) are done; the last ticket drawn resets the counter.
 // A ticket is a run of TOKENS pairs and a tile of rows. Expert e's runs are numbered from starts[e] / TOKENS + e,
 // which leaves room for all of them and at most one number unused.
-// An expert is left out if it has up to 8 pairs, all in [first_few, end_few).
+// An expert is left out if it has up to FEW_TOKENS pairs, all in [first_few, end_few).
 template <class A, class B, bool GATED, int COLUMNS, int GATING, bool AFFINE, int ROWS, int WARPS, int TOKENS,
           int BLOCKS>
 __global__ void __launch_bounds__(32 * WARPS, BLOCKS)
@@ -109,7 +110,7 @@ grouped(const u16* x, const int* pairs, const int* starts, const i64* table, con
     for (int e = begin + threadIdx.x; e < end; e += W::THREADS) {
       int start = starts[e], next = starts[e + 1], skipped = (run - start / TOKENS - e) * TOKENS;
       if (skipped < 0 || run > next / TOKENS + e) continue;
-      bool is_few = first_few < end_few && next - start <= 8;
+      bool is_few = first_few < end_few && next - start <= FEW_TOKENS;
 #pragma unroll 1
       for (int at = start; is_few && at < next; at++) is_few = pairs[at] >= first_few && pairs[at] < end_few;
       expert = e, offset = start + skipped, count = is_few ? 0 : min(next - start - skipped, TOKENS);

@@ -140,7 +140,7 @@ __global__ void list_tasks(const int* pairs, const int* starts, const i64* table
   int expert = blockIdx.x * blockDim.x + threadIdx.x;
   if (expert >= experts) return;
   for (int first = starts[expert], last = starts[expert + 1], at = first; at < last; at++) {
-    int count = expert < begin || expert >= end || (at - first) % 8 ? 0 : min(last - at, 8);
+    int count = expert < begin || expert >= end || (at - first) % FEW_TOKENS ? 0 : min(last - at, FEW_TOKENS);
     tasks[at].address = count ? table[3 * expert] : 0, tasks[at].source = 0, tasks[at].count = count;
     tasks[at].expert = expert;
     for (int i = 0; i < count; i++) tasks[at].pairs[i] = pairs[at + i], tasks[at].tokens[i] = pairs[at + i] / choices;
@@ -148,7 +148,7 @@ __global__ void list_tasks(const int* pairs, const int* starts, const i64* table
 }
 
 // A warp and a task for each of the experts [begin, end), with its pairs in [first_pair, end_pair), numbered from the
-// first. The task is empty if those are over 8, or if the table lacks the expert because the CPU computes it.
+// first. The task is empty if those are not few, or if the table lacks the expert because the CPU computes it.
 // It quantizes x too, which starts at that first pair's token.
 __global__ void list_few(const int* pairs, const int* starts, const i64* table, Task* tasks, int begin, int end,
                          int first_pair, int end_pair, int choices, const u16* x, Quantized* quantized, int values) {
@@ -164,11 +164,12 @@ __global__ void list_few(const int* pairs, const int* starts, const i64* table, 
   for (int at = starts[expert] + lane, last = starts[expert + 1]; at < last; at += 32) {
     int pair = pairs[at] - first_pair;
     if (pair < 0 || pair >= end_pair - first_pair) continue;
-    if (int place = atomicAdd(&count, 1); place < 8) task.pairs[place] = pair, task.tokens[place] = pair / choices;
+    if (int place = atomicAdd(&count, 1); place < FEW_TOKENS)
+      task.pairs[place] = pair, task.tokens[place] = pair / choices;
   }
   __syncwarp();
   if (lane) return;
-  task.address = count && count <= 8 ? table[3 * expert] : 0;
+  task.address = count && count <= FEW_TOKENS ? table[3 * expert] : 0;
   task.source = 0, task.count = task.address ? count : 0, task.expert = expert;
 }
 

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor
 
 from headrace.device.compiler import CudaKernel
-from headrace.device.launcher import cdiv
 from headrace.kernels.dense.gpu import CardDense
 from headrace.kernels.latent.reference import Latent
 from headrace.kernels.operands import Packed
+from headrace.sizes import cdiv
 
 BY_HEAD = CudaKernel("latent/latent.cu", "by_head")
 

@@ -4,10 +4,11 @@ import torch
 from torch import Tensor
 
 from headrace.device.compiler import CudaKernel
-from headrace.device.launcher import Launcher, cdiv
+from headrace.device.launcher import Launcher
 from headrace.device.memory import Stack
 from headrace.kernels.operands import Residual
 from headrace.kernels.pointwise.reference import Branches, Pointwise
+from headrace.sizes import cdiv
 
 ADD_BIAS = CudaKernel("pointwise/pointwise.cu", "add_bias")
 SOFT_CAP = CudaKernel("pointwise/pointwise.cu", "soft_cap")

@@ -5,14 +5,15 @@ import triton
 from torch import Tensor
 
 from headrace.device.compiler import CudaKernel
-from headrace.device.launcher import Argument, cdiv
+from headrace.device.launcher import Argument
 from headrace.formats.blocks import BF16
-from headrace.kernels.blocks.tiles import matvec_shape
+from headrace.kernels.blocks.tiles import matvec_shape, row_threads
 from headrace.kernels.dense.gpu import CardDense, DecodeDense, PrefillDense, StreamNorm
 from headrace.kernels.dense.reference import Rounding
 from headrace.kernels.operands import Activation, Matrix, Mixture, Residual, Rows
 from headrace.kernels.residual import split
 from headrace.kernels.residual.reference import HyperWeights, ResidualOps
+from headrace.sizes import cdiv
 
 ADD = CudaKernel("residual/residual.cu", "add")
 ADD_PRODUCT = CudaKernel("residual/add_product.cu", "add_product")
@@ -25,11 +26,6 @@ BLEND_TILES = {"TILE_TOKENS": 128, "TILE_CHANNELS": 32, "TILE_RANK": 64, "num_wa
 # Two blocks a processor: one multiplies while the other reads the streams. More than 4 streams do not fit in that.
 BLEND_TILES["maxnreg"] = 128
 SMALL_BLEND_TILES = {"TILE_TOKENS": 64, "TILE_CHANNELS": 16, "TILE_RANK": 32, "num_warps": 4, "num_stages": 2}
-
-
-def _threads(width: int) -> int:
-    """Four values each."""
-    return min(640, 32 * cdiv(width, 128))
 
 
 def _own_or_common(weights: Tensor | float) -> tuple[Tensor | None, float]:
@@ -73,7 +69,7 @@ class CardResidualOps(ResidualOps):
         self.launcher.cuda(
             ADD,
             (count,),
-            _threads(width),
+            row_threads(width),
             *(residual.streams, residual.inverse_rms, y, own, *_mixture_arguments(mixture, gate)),
             *(1 if y is None else y.numel() // (count * width), int(keep), scale, residual.epsilon),
             WIDTH=width,
@@ -85,7 +81,7 @@ class CardResidualOps(ResidualOps):
         count, streams, width = residual.streams.shape
         x = self._activation(count * streams, width)
         args = (residual.streams, gamma, x.full, x.half, streams, residual.epsilon)
-        self.launcher.cuda(NORM, (count * streams,), _threads(width), *args, WIDTH=width, THREADS=_threads(width))
+        self.launcher.cuda(NORM, (count * streams,), row_threads(width), *args, WIDTH=width, THREADS=row_threads(width))
         return x
 
     def mix(self, residual: Residual, mixer: HyperWeights) -> tuple[Activation, Tensor]:
@@ -98,13 +94,13 @@ class CardResidualOps(ResidualOps):
 
     def remember(self, tail: Tensor, rows: Rows, values: Tensor) -> None:
         args = (tail, rows.slots, rows.positions, values, *tail.shape[1:])
-        self.launcher.cuda(REMEMBER, (len(rows),), _threads(tail.shape[2]), *args)
+        self.launcher.cuda(REMEMBER, (len(rows),), row_threads(tail.shape[2]), *args)
 
     def join_previous(self, first: Tensor, values: Tensor, tail: Tensor, rows: Rows) -> Tensor:
         count, width = first.shape
         out = self.scratch.empty(values.numel() // width, 2 * width, dtype=torch.float16)
         args = (first, values, tail, rows.slots, rows.positions, out, tail.shape[1], width)
-        self.launcher.cuda(JOIN_PREVIOUS, (count, len(out) // count), _threads(width), *args)
+        self.launcher.cuda(JOIN_PREVIOUS, (count, len(out) // count), row_threads(width), *args)
         return out
 
     def _mix(self, residual: Residual, mixer: HyperWeights, x: Activation, injection: Tensor) -> None:

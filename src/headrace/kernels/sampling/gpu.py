@@ -8,6 +8,7 @@ from headrace.device.launcher import Launcher
 from headrace.device.memory import Stack
 from headrace.kernels.operands import Rows
 from headrace.kernels.sampling.reference import Sampler, SamplerState
+from headrace.sizes import cdiv
 
 SCORE = CudaKernel("sampling/sampling.cu", "score_tokens")
 CHOOSE = CudaKernel("sampling/sampling.cu", "choose_token")
@@ -32,12 +33,12 @@ class GpuSampler(Sampler):
     ) -> None:
         assert logits.is_contiguous() and logits.shape[1] == state.bias.shape[1]
         count, vocab = logits.shape
-        segments = -(-vocab // SEGMENT)
+        segments = cdiv(vocab, SEGMENT)
         with self.scratch.scope():
             scores = self.scratch.empty(count, segments, SEGMENT)
             summaries = self.scratch.empty(count, segments, SUMMARY_BYTES, dtype=torch.uint8)
             self.launcher.cuda(
-                SCORE, (-(-segments // SCORE_WARPS), count), 32 * SCORE_WARPS,
+                SCORE, (cdiv(segments, SCORE_WARPS), count), 32 * SCORE_WARPS,
                 logits, rows.slots, rows.positions, tokens, state.settings, state.bias, state.counts, allowed,
                 scores, summaries, V=vocab,
             )  # fmt: skip

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 
 from headrace.device.compiler import CudaKernel
-from headrace.device.launcher import cdiv
 from headrace.kernels.dense.gpu import CardDense
 from headrace.kernels.dense.reference import Dense
 from headrace.kernels.operands import Matrix
 from headrace.kernels.shortlist.reference import GROUP, Shortlist, Sketch
+from headrace.sizes import cdiv
 
 SKETCH = CudaKernel("shortlist/shortlist.cu", "sketch_rows")
 SHORTLIST = CudaKernel("shortlist/shortlist.cu", "shortlist")

@@ -12,6 +12,7 @@ from torch import Tensor
 from headrace.device.memory import Stack
 from headrace.kernels.dense.reference import Dense
 from headrace.kernels.operands import Matrix
+from headrace.sizes import cdiv
 
 GROUP, KEPT = 64, 4  # tokens, and those of them that get their logits
 UNLIKELY = -1e30  # the logit of the others
@@ -26,8 +27,8 @@ class Sketch:
 
     @classmethod
     def allocate(cls, memory: Stack, weights: Matrix) -> "Sketch":
-        groups = -(-weights.rows // GROUP)
-        signs = memory.empty(groups, -(-weights.columns // 128), 4 * GROUP, dtype=torch.int32)
+        groups = cdiv(weights.rows, GROUP)
+        signs = memory.empty(groups, cdiv(weights.columns, 128), 4 * GROUP, dtype=torch.int32)
         return cls(signs, memory.empty(groups, GROUP))
 
 

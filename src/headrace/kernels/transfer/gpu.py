@@ -4,9 +4,11 @@ import torch
 from torch import Tensor
 
 from headrace.device.compiler import CudaKernel
-from headrace.device.launcher import Launcher, cdiv
+from headrace.device.launcher import Launcher
+from headrace.kernels.blocks.tiles import row_threads
 from headrace.kernels.operands import Routing
 from headrace.kernels.transfer.reference import Transfer
+from headrace.sizes import cdiv
 
 # Each may follow a wait for another card's event, and an early start is only defined after a kernel on the same card.
 CARRY, PICK, WEIGH, ADD = (
@@ -14,10 +16,6 @@ CARRY, PICK, WEIGH, ADD = (
 )
 CARRY_BLOCKS = 48  # enough to fill a link, and few enough to leave the card to other streams
 TYPES = {torch.float16: "u16", torch.float32: "float"}
-
-
-def _threads(width: int) -> int:
-    return min(640, 32 * cdiv(width, 128))
 
 
 class CardTransfer(Transfer):
@@ -42,7 +40,7 @@ class CardTransfer(Transfer):
         pairs, width = experts.numel(), rows.shape[-1]
         grid, args = (min(pairs, self.launcher.card.processors),), (rows, experts, out, pairs, width)
         self.launcher.cuda(
-            PICK, grid, _threads(width), *args, span.start, span.stop, In=TYPES[rows.dtype], Out=TYPES[out.dtype]
+            PICK, grid, row_threads(width), *args, span.start, span.stop, In=TYPES[rows.dtype], Out=TYPES[out.dtype]
         )
 
     def weigh(
@@ -52,7 +50,7 @@ class CardTransfer(Transfer):
         self.launcher.cuda(
             WEIGH,
             (min(tokens, self.launcher.card.processors),),
-            _threads(width),
+            row_threads(width),
             *(rows, routing.experts, routing.weights, start, out, ones, tokens, width, span.start, span.stop),
             In=TYPES[rows.dtype],
             Start=TYPES[(out if start is None else start).dtype],

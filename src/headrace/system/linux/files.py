@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, BinaryIO
 
+from headrace.sizes import cdiv
 from headrace.system.linux import NO_RESERVE
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ class ScatteredFile:
         try:
             return all(
                 call(_PROCESS_MADVISE, process, batch.ctypes, ctypes.c_size_t(len(batch)), mmap.MADV_WILLNEED, 0) > 0
-                for batch in np.array_split(ranges, -(-len(ranges) // _MAX_RANGES))
+                for batch in np.array_split(ranges, cdiv(len(ranges), _MAX_RANGES))
             )
         finally:
             os.close(process)

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
+from headrace.sizes import cdiv
 from headrace.system.linux import NO_RESERVE
 
 assert sys.platform != "win32"
@@ -86,7 +87,7 @@ def anonymous_memory(nbytes: int, huge_pages: bool) -> memoryview:
 
 def discard_pages(address: int, nbytes: int) -> None:
     """Give the machine back the whole pages in this part of some anonymous memory."""
-    start, end = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE, (address + nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+    start, end = cdiv(address, mmap.PAGESIZE) * mmap.PAGESIZE, (address + nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
     ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(max(0, end - start)), mmap.MADV_DONTNEED)
 
 

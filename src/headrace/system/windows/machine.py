@@ -9,6 +9,7 @@ from importlib import import_module
 
 import psutil
 
+from headrace.sizes import cdiv
 from headrace.system.windows import api
 
 assert sys.platform == "win32"
@@ -55,7 +56,7 @@ def anonymous_memory(nbytes: int, huge_pages: bool) -> memoryview:
 
 
 def discard_pages(address: int, nbytes: int) -> None:
-    start, end = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE, (address + nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
+    start, end = cdiv(address, mmap.PAGESIZE) * mmap.PAGESIZE, (address + nbytes) // mmap.PAGESIZE * mmap.PAGESIZE
     if start < end:
         api.VirtualFree(start, end - start, _DECOMMIT)
         api.VirtualAlloc(start, end - start, _COMMIT, _READ_WRITE)
