@@ -93,7 +93,7 @@ LLAMA_RACES = {
         f"llama-agent-{name}-12GiB": Race(
             f"-cmoe -lm none -b 2048 -ub 2048 --moe-cache-mib {mib}", "", mix=mix, agent=True
         )
-        for name, mix, mib in [("gpt-oss", "gpt-oss", 7500), ("gemma", "gemma4", 6000), ("glm", "deepseek2", 6500)]
+        for name, mix, mib in [("gpt-oss", "gpt-oss", 8400), ("gemma", "gemma4", 7000), ("glm", "deepseek2", 7000)]
     },
 }
 
