@@ -95,9 +95,11 @@ def test_precise_projections_against_float64(launcher, scratch, kind, path, spli
 
 
 @pytest.mark.parametrize(("kind", "rows"), [("BF16", 5), ("F32", 470), ("BF16", 513), ("Q8_0", 1333)])
-def test_precise_projections_in_the_wide_tiles_of_sm_90(launcher, scratch, kind, rows, monkeypatch):
+@pytest.mark.parametrize(("arch", "short_rows"), [(86, 0), (90, 0), (90, 131)])
+def test_precise_projections_in_wide_tiles(launcher, scratch, kind, rows, arch, short_rows, monkeypatch):
+    monkeypatch.setattr("headrace.kernels.dense.gpu.SHORT_ROWS", short_rows)
     if launcher.device.type == "cpu":
-        monkeypatch.setattr(launcher, "card", replace(launcher.card, arch=90))
+        monkeypatch.setattr(launcher, "card", replace(launcher.card, arch=arch))
     weights, x = Matrix((packed(kind, rows, 96),)), normal(131, 96)
     dense = card_ops(launcher, scratch, "prompt").dense
     actual = dense.precise(x.to(launcher.device), matrix_on(launcher.device, weights))

@@ -268,11 +268,13 @@ class PrefillAttention(CardAttention):
     def _crossover(self, heads: Heads) -> int:
         """The position from which rows gather.
 
-        On an H100 a key in a tile costs a row a 7th of a gathered one (a 4th with int8).
+        On an H100 a key in a tile costs a row a 7th of a gathered one (a 4th with int8). In sm_86's smaller tiles,
+        run on an H100, it costs half.
         """
         if heads.indexer is None:
             return heads.pages.table.shape[1] * PAGE_TOKENS
-        return (4 if heads.layout.dtype == torch.int8 else 7) * heads.indexer.budget * heads.indexer.ratio
+        cheaper = 2 if self.launcher.card.arch != 90 else 4 if heads.layout.dtype == torch.int8 else 7
+        return cheaper * heads.indexer.budget * heads.indexer.ratio
 
     def _tiling(self, heads: Heads) -> Tiling | None:
         """None for sm_75, where Triton has no tensor cores, and for blocks whose mask does not line up with tiles."""

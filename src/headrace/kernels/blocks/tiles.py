@@ -19,6 +19,7 @@ QUANTIZED_BYTES = 80  # of 32 inputs of the integer products
 WHOLE_ROW = 768  # columns of a down matrix that are staged in one slice
 GROUPED_WARPS = 8  # for each processor: two for each scheduler, so that one decodes while the other multiplies
 MAX_PROJECTED_ROWS = 336  # whose sums for 16 tokens fit in a warp's registers
+GEFORCE_PROJECTED_ROWS = 112  # the same for 32 tokens, where the operands pass through registers too
 
 
 @dataclass(frozen=True)
@@ -159,11 +160,12 @@ def grouped_shape(card: Card, first: BlockType, second: BlockType, few_tokens: b
 
 
 def project_tiles(card: Card, rows: int, parts: int, split_weights: bool, is_short: bool) -> dict[str, int]:
-    """For `split.project`. On sm_90 a program takes many rows, so that an input is loaded and split few times.
+    """For `split.project`. A program takes many rows, so that an input is loaded and split few times.
 
-    A sub-chunk that `is_short` would then leave most processors idle.
+    A sub-chunk that `is_short` would then leave most processors idle. Other cards' registers hold a large tile only
+    from sm_80 on, and for weights that have no remainder.
     """
-    tile_rows, columns, warps = 64, 32, 4
+    tile_rows, columns, warps, warp_tokens = 64, 32, 4, 16
     if card.arch == 90 and is_short:
         tile_rows, columns = min(64, 16 * cdiv(rows, 16)), 128
     elif card.arch == 90:
@@ -171,5 +173,7 @@ def project_tiles(card: Card, rows: int, parts: int, split_weights: bool, is_sho
         tile_rows = 16 * cdiv(rows, 16 * count)
         columns = 128 if tile_rows <= 64 else 32 if split_weights else 64
         warps = 8 if count * parts >= 4 and tile_rows > 64 else 4  # a sub-chunk should fill the processors
-    sizes = {"TILE_TOKENS": 16 * warps, "TILE_ROWS": tile_rows, "TILE_COLUMNS": columns}
+    elif card.arch >= 80 and not (is_short or split_weights):
+        tile_rows, warp_tokens = 16 * cdiv(rows, 16 * cdiv(rows, GEFORCE_PROJECTED_ROWS)), 32
+    sizes = {"TILE_TOKENS": warp_tokens * warps, "TILE_ROWS": tile_rows, "TILE_COLUMNS": columns}
     return sizes | {"num_warps": warps, "num_stages": 3}

@@ -26,6 +26,7 @@ BLEND_TILES = {"TILE_TOKENS": 128, "TILE_CHANNELS": 32, "TILE_RANK": 64, "num_wa
 # Two blocks a processor: one multiplies while the other reads the streams. More than 4 streams do not fit in that.
 BLEND_TILES["maxnreg"] = 128
 SMALL_BLEND_TILES = {"TILE_TOKENS": 64, "TILE_CHANNELS": 16, "TILE_RANK": 32, "num_warps": 4, "num_stages": 2}
+GEFORCE_BLEND_TILES = SMALL_BLEND_TILES | {"TILE_TOKENS": 128, "num_stages": 3}
 
 
 def _own_or_common(weights: Tensor | float) -> tuple[Tensor | None, float]:
@@ -123,7 +124,9 @@ class PrefillResidualOps(CardResidualOps):
         self.launcher.triton(
             split.bottleneck, (count,), *args, **sizes, OUTPUTS=outputs, TILE=triton.next_power_of_2(outputs)
         )
-        tiles = BLEND_TILES if card.arch == 90 and streams <= 4 else SMALL_BLEND_TILES
+        tiles = SMALL_BLEND_TILES
+        if card.arch >= 80 and streams <= 4:
+            tiles = BLEND_TILES if card.arch == 90 else GEFORCE_BLEND_TILES
         self.launcher.triton(
             split.blend,
             (cdiv(count, tiles["TILE_TOKENS"]) * cdiv(width, tiles["TILE_CHANNELS"]),),
