@@ -30,7 +30,7 @@ def plan_host(
             f"--quantize {settings.quantize} needs {format_size(quantized)} of RAM, but only "
             f"{format_size(available_ram())} is available: use a GGUF file, which is read from the disk"
         )
-    shared, network = _shared_links(config, lanes, hardware), stages[0].network
+    shared, network = _shared_links(config, lanes, hardware), stages[-1].network
     buffers = len(shared) * pass_buffer_bytes(network.experts_per_token, network.width)
     buffers += max(stage.table_bytes for stage in stages)
     buffers += sum(_buffer_bytes(config, stage, lanes) for stage in stages)

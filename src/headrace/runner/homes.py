@@ -32,7 +32,7 @@ def pin_buffers(model: LoadedModel, hardware: Hardware) -> None:
         for shard in shards:
             if shard in stage.dispatcher.shards and shard.looks_up_on_card and shard.pool is not None:
                 shard.misses = StepMisses(shard.link.store, shard.pool, stage.plan.miss_shape(plan.config))
-    settings, choices = plan.config.settings, plan.stages[0].network.experts_per_token
+    settings, choices = plan.config.settings, plan.stages[-1].network.experts_per_token  # the first may be dense
     for shard in (model.streaming_shards[lane] for lane in plan.host.shared_links):
         library = best_library()
         assert library is not None
