@@ -11,7 +11,7 @@ from headrace.cli.random_model import VOCAB
 from headrace.formats.blocks import BLOCK_TYPES
 from headrace.kernels import build, library
 from headrace.kernels.experts.cpu import NativeExperts
-from headrace.kernels.experts.gpu import CardExperts
+from headrace.kernels.experts.gpu import CardExperts, DecodeExperts
 
 pytestmark = pytest.mark.xdist_group("doctor")
 
@@ -57,13 +57,19 @@ def test_this_machine_has_no_fault(doctor):
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_dropped_expert_is_a_fault_on_both_paths(doctor, monkeypatch, device):
     experts, subject = (NativeExperts, "CPU kernels") if device == "cpu" else (CardExperts, "kernels 0")
-    route = experts.route
+    route, fetch_and_multiply = experts.route, DecodeExperts.fetch_and_multiply
 
     def without_the_last(self, logits, out):
         route(self, logits, out)
         (self._library if device == "cpu" else self.launcher).call(out.weights[:, -1].zero_)
 
+    def step_without_the_last(self, x, routing, *args):
+        """A card's decode step routes in its look-up."""
+        fetch_and_multiply(self, x, routing, *args)
+        self.launcher.call(routing.weights[:, -1].zero_)
+
     monkeypatch.setattr(experts, "route", without_the_last)
+    monkeypatch.setattr(DecodeExperts, "fetch_and_multiply", step_without_the_last)
     findings = doctor(status=1)
     print(subject, findings[subject]["detail"])
     assert findings[subject]["level"] == "fault" and min(measured(findings[subject])) > 5 * LIMITS[subject]
