@@ -9,7 +9,7 @@ from headrace.experts.cpu_passes import COST_STEP, MOST_COST, PassSplit
 from headrace.experts.store import Tier
 from headrace.planner.summary import summarize
 from tests import tiny
-from tests.engine.support import engine_for, generate, logits_of, random_tokens
+from tests.engine.support import CONFORMANCE, engine_for, generate, logits_of, random_tokens
 from tests.engine.test_tiers import small_sizes as small_sizes
 from tests.engine.test_tiers import tiered, tiers_of
 
@@ -82,8 +82,19 @@ def test_a_whole_share_leaves_the_link_only_the_experts_with_many_tokens(model, 
         assert "compute up to 100% of the missed experts (as asked)" in summarize(engine.plan)
 
 
-def test_a_request_that_is_sent_again_has_the_same_bits(model):
+def test_it_helps_a_card_that_follows_one_with_no_experts(launcher):
+    results = []
+    for settings in {"cpu_share": 0}, {"cpu_share": 1.0, "layer_split": 1, "peer_device": str(launcher.device)}:
+        with engine_for(CONFORMANCE / "deepseek2", "kernels", **SMALL, **settings, expert_cache=0) as engine:
+            results.append([*logits_of(engine, TOKENS), *logits_of(engine, TOKENS[:1], "decode")])
+            helped = engine.runner.model.shards[0].cpu_in_passes
+    assert np.array_equal(*results) and helped.computed
+
+
+@pytest.mark.parametrize("is_recurrent", [True, False])
+def test_a_request_that_is_sent_again_has_the_same_bits(model, is_recurrent):
     """The second time, its last sub-chunk has a pass of its own, in which the CPU takes other experts."""
+    model = model if is_recurrent else CONFORMANCE / "deepseek2"
     with engine_for(model, "kernels", **SMALL, cpu_share=1.0, expert_cache=0, prefix_cache=1 << 22) as engine:
         first, again = (generate(engine, MIXED, 1, top_logprobs=3, snapshot_at=[9]) for _ in range(2))
     assert (first.finish.cached_tokens, again.finish.cached_tokens) == (0, 9) and first.scored == again.scored

@@ -19,6 +19,7 @@ from headrace.engine.snapshots import Block, Snapshot, SnapshotStore
 from headrace.formats.watch import FileWatch
 from headrace.kernels.operands import PAGE_TOKENS
 from headrace.layers.batch import Stateful
+from headrace.request import MIN_SNAPSHOT_GAP
 from headrace.runner.kv_cache import pages_for
 from headrace.runner.runner import ModelRunner
 from headrace.runner.sequence import SequenceState, SlotContents
@@ -45,12 +46,16 @@ class PrefixCache:
     def nbytes(self) -> int:
         return (self.store.capacity - self.store.free_blocks) * self.store.block_bytes
 
-    def restore(self, sequence: SequenceState) -> None:
+    def restore(self, sequence: SequenceState, cuts: Sequence[int]) -> None:
         """Start the sequence from the longest snapshot that leaves a token to prefill, or else from nothing.
 
         What has stayed in its slot counts as a snapshot, and serves a conversation that has outgrown the RAM for them.
+        A model without recurrent state could go on from any token. It goes on from one of the `cuts` if that is nearly
+        as late, so that a prompt that is sent again ends in the same sub-chunk, and has the same bits.
         """
         runner, store, slot, tokens = self._runner, self.store, sequence.slot, sequence.keys[:-1]
+        if not store.state_blocks and (late := [at for at in cuts if 0 < sequence.length - at < MIN_SNAPSHOT_GAP]):
+            tokens = tokens[: max(late)]
         if self._disk is not None:
             self._load_longer(self._disk, tokens)
         (length, best), stayed = self._longest(tokens), runner.contents[slot]

@@ -114,7 +114,7 @@ class Scheduler:
         if state.request.echoes:
             self.runner.clear(sequence.slot)
         else:
-            self.prefixes.restore(sequence)
+            self.prefixes.restore(sequence, state.request.snapshot_at if sequence.length == state.prompt_length else ())
         state.cached_tokens = sequence.computed_tokens
         self._outbox.append((state, Progress(sequence.computed_tokens, sequence.computed_tokens)))
         if sequence.computed_tokens >= state.prompt_length:
